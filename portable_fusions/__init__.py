@@ -1,0 +1,26 @@
+"""Fused PyTorch ops with exactly eager's bits, for NVIDIA, AMD and Intel GPUs.
+
+The names below are the whole public interface; the submodules are internal.
+"""
+
+from portable_fusions.models.patching import patch, unpatch
+from portable_fusions.modes import mode
+from portable_fusions.ops import explain, gated_residual, layer_norm_modulate, packed_swiglu, swiglu
+from portable_fusions.reporting import report
+from portable_fusions.spec import Decision, FallbackError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Decision",
+    "FallbackError",
+    "explain",
+    "gated_residual",
+    "layer_norm_modulate",
+    "mode",
+    "packed_swiglu",
+    "patch",
+    "report",
+    "swiglu",
+    "unpatch",
+]

@@ -1,0 +1,3 @@
+from portable_fusions.cli import main
+
+raise SystemExit(main())

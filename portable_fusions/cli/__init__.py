@@ -1,0 +1,64 @@
+"""The command line. Each command makes one JSON document, and its tables are drawn from that."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from portable_fusions import __version__, modes
+from portable_fusions.cli import compare, info, verify
+from portable_fusions.cli.common import UsageError, versions
+from portable_fusions.cli.display import console
+
+SCHEMA_VERSION = 1
+COMMANDS = {"info": info, "verify": verify, "compare": compare}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="portable-fusions", description="Fused PyTorch ops with exactly eager's bits."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--json", action="store_true", help="print one JSON document")
+        command.add_argument("--device", help=f"such as cuda:1 or cpu ({module.DEFAULT_DEVICE})")
+        module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0, 1 for a failed check, or 2 for bad usage."""
+    try:
+        arguments = _parser().parse_args(argv)
+        if arguments.command is None:
+            raise UsageError(f"name a command: {', '.join(COMMANDS)}")
+        try:
+            modes.current()
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        command = COMMANDS[arguments.command]
+        result = command.run(arguments)
+    except UsageError as error:
+        print("portable-fusions:", *str(error).split(), file=sys.stderr)
+        return 2
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "command": arguments.command,
+        "versions": versions(),
+        **result,
+    }
+    if arguments.json:
+        print(json.dumps(document, indent=2))
+    else:
+        command.show(document, console())
+    return 1 if document.get("status") == "failed" else 0

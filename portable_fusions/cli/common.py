@@ -1,0 +1,65 @@
+"""What the commands share: choosing a device, describing the machine, and sample data."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from portable_fusions import __version__, backends, device
+from portable_fusions.device import Device
+
+
+class UsageError(Exception):
+    """The command cannot run as asked. The message is shown as one line."""
+
+
+def choose_device(name: str | None) -> Device:
+    """The named device or, with no name, the first GPU if there is one."""
+    devices = device.available()
+    for candidate in devices:
+        if name in (None, str(candidate), candidate.handle.type):
+            return candidate
+    raise UsageError(f"unknown device {name!r}; valid devices: {', '.join(map(str, devices))}")
+
+
+def describe_device(where: Device) -> dict[str, Any]:
+    return {
+        "device": str(where),
+        "vendor": where.vendor,
+        "name": where.name,
+        "architecture": where.architecture,
+        "no_kernels_because": backends.refusal(where),
+    }
+
+
+def versions() -> dict[str, str | None]:
+    """Versions of all that can change eager's bits or ours; None for what is absent."""
+    backends.triton_problem()  # imports Triton, whose distribution has a name for each vendor
+    return {
+        "portable_fusions": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "xpu": getattr(torch.version, "xpu", None),
+        "triton": getattr(sys.modules.get("triton"), "__version__", None),
+        "diffusers": _installed("diffusers"),
+    }
+
+
+def _installed(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def sampler(where: Device, dtype: torch.dtype, seed: int = 0) -> Callable[..., torch.Tensor]:
+    """A function from sizes to seeded normal values, the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(shape, generator=generator).to(where.handle, dtype)

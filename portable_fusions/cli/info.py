@@ -1,0 +1,63 @@
+"""Show versions, devices, and the kernel that each op gets in each dtype, or why it gets none."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from typing import Any
+
+from rich.console import Console
+
+from portable_fusions import backends, device, dispatch, modes
+from portable_fusions.cli import display
+from portable_fusions.cli.common import choose_device, describe_device, sampler
+from portable_fusions.device import Device
+from portable_fusions.ops import OPS
+from portable_fusions.spec import DTYPES, dtype_name
+
+DEFAULT_DEVICE = "default: every GPU, or the CPU if there is none"
+TOKENS, WIDTH = 8, 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none beyond the common ones."""
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    *gpus, cpu = device.available()
+    devices = gpus or [cpu] if arguments.device is None else [choose_device(arguments.device)]
+    return {
+        "mode": modes.current().name,
+        "no_triton_because": backends.triton_problem(),
+        "devices": [_capabilities(where) for where in devices],
+    }
+
+
+def _capabilities(where: Device) -> dict[str, Any]:
+    """What real calls would get: each answer has been through the gate."""
+    ops = []
+    cases = list(itertools.product(OPS, DTYPES))
+    refusal = backends.refusal(where)
+    for op, dtype in cases if refusal else display.progress(cases, f"Checking kernels on {where}"):
+        kernel, reason = None, refusal
+        if not refusal:
+            example = op.example(sampler(where, dtype), TOKENS, WIDTH)
+            decision = dispatch.choose(op, *example, None).decision
+            kernel, reason = decision.kernel, decision.reason
+        ops.append({"op": op.name, "dtype": dtype_name(dtype), "kernel": kernel, "reason": reason})
+    return {**describe_device(where), "ops": ops}
+
+
+def show(document: dict[str, Any], console: Console) -> None:
+    console.print(display.versions_line(document))
+    console.print(f"Mode: {document['mode']}")
+    if document["no_triton_because"]:
+        console.print(document["no_triton_because"])
+    for entry in document["devices"]:
+        console.print(f"\n{display.device_line(entry)}", style="bold")
+        rows = []
+        for (op, kernel, reason), same in itertools.groupby(
+            entry["ops"], lambda row: (row["op"], row["kernel"], row["reason"])
+        ):
+            rows.append((op, ", ".join(row["dtype"] for row in same), kernel or "eager", reason))
+        console.print(display.table(("op", "dtypes", "runs", "why"), rows))

@@ -1,0 +1,81 @@
+"""Check every kernel against eager on this machine, bit for bit."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from portable_fusions import backends, gate, planning
+from portable_fusions.cli import display
+from portable_fusions.cli.common import choose_device, describe_device, sampler
+from portable_fusions.device import Device
+from portable_fusions.ops import OPS
+from portable_fusions.spec import DTYPES, Kernel, Op, ToolchainError, Unsupported, dtype_name
+
+DEFAULT_DEVICE = "default: the first GPU"
+TOKENS = 257
+# FLUX.2 Klein's width, and one that is less aligned and loads a reduction's threads unevenly.
+WIDTHS = (3072, 1156)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none beyond the common ones."""
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    where = choose_device(arguments.device)
+    checks = []
+    if not backends.refusal(where):
+        ladders = backends.for_device(where).ladders
+        cases = [
+            (op, kernel, dtype, width)
+            for op in OPS
+            for kernel in ladders.get(op.name, ())
+            for dtype in DTYPES
+            for width in WIDTHS
+        ]
+        checks = [_check(where, *case) for case in display.progress(cases, f"Verifying {where}")]
+    status = "passed" if checks else "no kernels"
+    if any(check["fault"] for check in checks):
+        status = "failed"
+    return {"status": status, "device": describe_device(where), "checks": checks}
+
+
+def _check(where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int) -> dict[str, Any]:
+    compared, fault = 0, None
+    try:
+        tensors, scalars = op.example(sampler(where, dtype), TOKENS, width)
+        call = planning.describe(op, tensors, scalars, out=None)
+        launch = kernel.plan(call)
+        compared = gate.check(gate.Trial(op, kernel, where, call, launch, tensors, scalars))
+    except (gate.KernelFault, ToolchainError, Unsupported, torch.OutOfMemoryError) as error:
+        fault = str(error)
+    return {
+        "op": op.name,
+        "kernel": kernel.name,
+        "dtype": dtype_name(dtype),
+        "width": width,
+        "values_compared": compared,
+        "fault": fault,
+    }
+
+
+def show(document: dict[str, Any], console: Console) -> None:
+    console.print(display.versions_line(document))
+    console.print(display.device_line(document["device"]), style="bold")
+    checks = document["checks"]
+    if not checks:
+        console.print(f"Nothing to verify: {document['device']['no_kernels_because']}.")
+        return
+    rows = [
+        (c["kernel"], c["dtype"], c["width"], c["fault"] or f"{c['values_compared']:,} identical")
+        for c in checks
+    ]
+    console.print(display.table(("kernel", "dtype", "width", "values"), rows))
+    if failed := sum(bool(check["fault"]) for check in checks):
+        console.print(f"{failed} of {len(checks)} checks FAILED. The gate keeps such kernels out.")
+    else:
+        console.print(f"All {len(checks)} checks passed.")

@@ -1,0 +1,92 @@
+"""Every private torch API that the library uses, each with a public fallback."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _find(path: str, default: Any = None) -> Any:
+    """The attribute of ``torch`` at a dotted path, or the default in a version that lacks it."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return default
+
+
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 0)
+_function_modes = _find("_C._len_torch_function_stack", lambda: 0)
+_function_mode_at = _find("_C._get_function_stack_at")
+_transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
+_jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing"))
+_forward_ad = torch.autograd.forward_ad
+_module_globals = vars(torch.nn.modules.module)
+
+
+def interception() -> str | None:
+    """Name whatever is watching or redefining torch ops here, and so would miss a kernel."""
+    if _dispatch_modes():
+        return "a TorchDispatchMode"
+    for position in range(_function_modes()):
+        # torch.set_default_device is a mode too, but it only touches factory functions.
+        if type(_function_mode_at(position)).__name__ != "DeviceContext":
+            return "a TorchFunctionMode"
+    if _transforms_active():
+        return "a torch.func transform"
+    if getattr(_forward_ad, "_current_level", -1) >= 0:
+        return "forward-mode autograd"
+    if _jit_tracing():
+        return "torch.jit.trace"
+    return None
+
+
+def raw_stream_getter(device: torch.device, module: Any) -> Callable[[], int]:
+    """A function that gives the driver's handle for the device's current stream."""
+    private = _find(f"_C._{device.type}_getCurrentRawStream")
+    if private is not None:
+        return functools.partial(private, device.index)  # skips building a Stream object
+    attribute = "sycl_queue" if device.type == "xpu" else "cuda_stream"
+    return lambda: getattr(module.current_stream(device), attribute)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs a hook. If torch no longer says, assume that it does."""
+    state = module.__dict__
+    return bool(state.get("_forward_hooks", True) or state.get("_forward_pre_hooks", True))
+
+
+def has_global_forward_hooks() -> bool:
+    """Whether calling any module runs a hook. If torch no longer says, assume that it does."""
+    return bool(
+        _module_globals.get("_global_forward_hooks", True)
+        or _module_globals.get("_global_forward_pre_hooks", True)
+    )
+
+
+def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """All modules below this one: ``modules()`` without the cost of building their names."""
+    if "_modules" not in module.__dict__:
+        return list(module.modules())[1:]
+    found = [module]
+    for parent in found:
+        if parent._modules:
+            found += [child for child in parent._modules.values() if child is not None]
+    return found[1:]
+
+
+def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run the function through the traces that Dynamo has of it, and never make a new one.
+
+    Without the private call this is the plain function, as if no trace matched.
+    """
+    run = getattr(importlib.import_module("torch._dynamo"), "run", None)
+    return function if run is None else run(function)
+
+
+def traced_value(node: Any) -> Any:
+    """The fake value that Dynamo recorded for an FX node, or None."""
+    return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None

@@ -1,0 +1,148 @@
+"""The device layer: the only caller of ``torch.get_device_module``.
+
+Everything is keyed on a tensor's own device, and has a sound answer where the device's module
+lacks a call: the CPU, MPS, meta (no module at all), and XPU before torch 2.11.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from portable_fusions import compat
+
+GPU_TYPES = ("cuda", "xpu", "mps")
+
+
+class HostEvent:
+    """An event on the host's clock, for devices that run each op before it returns."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def record(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """Nothing is ever pending."""
+
+    def elapsed_time(self, end: HostEvent) -> float:
+        """Milliseconds until the other event, as torch's events count."""
+        return (end._seconds - self._seconds) * 1e3
+
+
+class Device:
+    """One device. Get it from :func:`of`, which keeps a single instance for each."""
+
+    def __init__(self, handle: torch.device) -> None:
+        self.handle = handle
+        self._module = _module_for(handle.type)
+        self._current_index = getattr(self._module, "current_device", None)
+        self._autocast_type = handle.type if torch.amp.is_autocast_available(handle.type) else None
+        # ROCm presents as "cuda"; only the build tells the two apart.
+        self.vendor = "rocm" if handle.type == "cuda" and torch.version.hip else handle.type
+
+    def __str__(self) -> str:
+        return str(self.handle)
+
+    def _call(self, name: str, *args: Any, default: Any = None) -> Any:
+        function = getattr(self._module, name, None)
+        return default if function is None else function(*args)
+
+    @functools.cached_property
+    def _properties(self) -> Any:
+        return self._call("get_device_properties", self.handle)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self._properties, "name", self.handle.type.upper()))
+
+    @property
+    def architecture(self) -> str | None:
+        """``sm90``, ``gfx942``, Intel's architecture number, or None where there is none."""
+        properties = self._properties
+        if properties is None:
+            return None
+        if self.vendor == "cuda":
+            return f"sm{properties.major}{properties.minor}"
+        if self.vendor == "rocm":
+            return str(properties.gcnArchName).partition(":")[0]
+        architecture = getattr(properties, "architecture", None)
+        return None if architecture is None else str(architecture)
+
+    def is_current(self) -> bool:
+        index = self.handle.index
+        return index is None or self._current_index is None or self._current_index() == index
+
+    def entered(self) -> AbstractContextManager[Any]:
+        """A context in which this is the current device."""
+        context = self._call("device", self.handle, default=contextlib.nullcontext())
+        return context  # type: ignore[no-any-return]
+
+    def current_stream(self) -> Any:
+        """The device's current stream, or None if it has no streams."""
+        return self._call("current_stream", self.handle)
+
+    @functools.cached_property
+    def raw_stream(self) -> Callable[[], int]:
+        """Call it for the current stream as a kernel launcher wants it."""
+        return compat.raw_stream_getter(self.handle, self._module)
+
+    def is_capturing(self) -> bool:
+        """Whether this device's current stream is being captured into a graph."""
+        with self.entered():
+            return bool(self._call("is_current_stream_capturing", default=False))
+
+    def is_autocasting(self) -> bool:
+        return self._autocast_type is not None and torch.is_autocast_enabled(self._autocast_type)
+
+    def synchronize(self) -> None:
+        with self.entered():
+            self._call("synchronize")
+
+    def record_event(self) -> Any:
+        """A timing event, recorded on this device's current stream."""
+        with self.entered():
+            on_device = self.handle.type != "cpu" and hasattr(self._module, "Event")
+            event = self._module.Event(enable_timing=True) if on_device else HostEvent()
+            event.record()
+        return event
+
+    def free_memory(self) -> int | None:
+        """Free bytes, or None if the device does not say."""
+        try:
+            free, _ = self._call("mem_get_info", self.handle, default=(None, None))
+        except RuntimeError:  # some Intel GPUs have the call but not the counter
+            return None
+        return None if free is None else int(free)
+
+
+def _module_for(device_type: str) -> Any:
+    try:
+        return torch.get_device_module(device_type)
+    except RuntimeError:
+        return None
+
+
+_devices: dict[torch.device, Device] = {}
+
+
+def of(handle: torch.device) -> Device:
+    """The device behind ``tensor.device``. This starts no driver."""
+    return _devices.get(handle) or _devices.setdefault(handle, Device(handle))
+
+
+def available() -> list[Device]:
+    """This machine's GPUs, then its CPU."""
+    handles = []
+    for device_type in GPU_TYPES:
+        module = _module_for(device_type)
+        if module is not None and module.is_available():
+            handles += [torch.device(device_type, index) for index in range(module.device_count())]
+    return [of(handle) for handle in (*handles, torch.device("cpu"))]

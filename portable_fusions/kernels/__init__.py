@@ -1,0 +1,1 @@
+"""Triton kernels, shared by all vendors. Every module here but the launcher imports Triton."""

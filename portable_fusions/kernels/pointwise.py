@@ -1,0 +1,143 @@
+"""Pointwise kernels. r() rounds to the tensors' dtype; all other arithmetic is fp32.
+
+The work is a flat list of aligned vectors, so neither the width nor the length is compiled in.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
+from portable_fusions.layout import as_rows
+from portable_fusions.spec import Call, Kernel, Launch
+
+
+@triton.jit
+def locate(total: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """The batch, row and column of this program's vectors, and which of them exist."""
+    index = tl.program_id(0).to(tl.uint32) * BLOCK + tl.arange(0, BLOCK).to(tl.uint32)
+    line = index // columns.to(tl.uint32)
+    batch = line // rows.to(tl.uint32)
+    place = (batch, line - batch * rows.to(tl.uint32), index - line * columns.to(tl.uint32))
+    return place, (index < total.to(tl.uint32))[:, None]
+
+
+@triton.jit
+def silu_times(
+    gate: tl.tensor, up: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr
+) -> tl.tensor:
+    """r(r(gate / (1 + exp(-gate))) * up). ``/``, ``tl.exp`` and ``tl.sigmoid`` are approximate."""
+    silu = rounded(tl.div_rn(gate, 1.0 + libdevice.exp(-gate)), DTYPE, BY_BITS)
+    return rounded(silu * up, DTYPE, BY_BITS)
+
+
+@triton.jit
+def modulated(
+    x: tl.tensor, scale: tl.tensor, shift: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr
+) -> tl.tensor:
+    """r(r(x * r(1 + scale)) + shift)"""
+    scaled = rounded(x * rounded(1.0 + scale, DTYPE, BY_BITS), DTYPE, BY_BITS)
+    return rounded(scaled + shift, DTYPE, BY_BITS)
+
+
+# fmt: off
+@entry_point
+def swiglu(
+    out: tl.tensor, gate: tl.tensor, up: tl.tensor,
+    total: tl.int32, rows: tl.int32, columns: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32,
+    gate_batch: tl.int32, gate_row: tl.int32,
+    up_batch: tl.int32, up_row: tl.int32,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """r(r(silu(gate)) * up)"""
+    place, inside = locate(total, rows, columns, BLOCK)
+    lanes = tl.arange(0, VECTOR)[None, :]
+    gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
+    ups = load(seek(up, up_batch, up_row, place, VECTOR) + lanes, inside)
+    result = silu_times(gates, ups, out.dtype.element_ty, BY_BITS)
+    tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
+
+
+@entry_point
+def packed_swiglu(
+    out: tl.tensor, x: tl.tensor,
+    total: tl.int32, rows: tl.int32, columns: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32,
+    x_batch: tl.int32, x_row: tl.int32,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """r(r(silu(gate)) * up), where each row of x is a row of gate and then a row of up."""
+    place, inside = locate(total, rows, columns, BLOCK)
+    lanes = tl.arange(0, VECTOR)[None, :]
+    gate = seek(x, x_batch, x_row, place, VECTOR) + lanes
+    up = gate + columns.to(tl.int64) * VECTOR
+    result = silu_times(load(gate, inside), load(up, inside), out.dtype.element_ty, BY_BITS)
+    tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
+
+
+@entry_point
+def gated_residual(
+    out: tl.tensor, x: tl.tensor, gate: tl.tensor, update: tl.tensor,
+    total: tl.int32, rows: tl.int32, columns: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32,
+    x_batch: tl.int32, x_row: tl.int32,
+    gate_batch: tl.int32, gate_row: tl.int32,
+    update_batch: tl.int32, update_row: tl.int32,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """r(x + r(gate * update))"""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    place, inside = locate(total, rows, columns, BLOCK)
+    lanes = tl.arange(0, VECTOR)[None, :]
+    xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
+    updates = load(seek(update, update_batch, update_row, place, VECTOR) + lanes, inside)
+    gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
+    result = rounded(xs + rounded(gates * updates, DTYPE, BY_BITS), DTYPE, BY_BITS)
+    tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
+
+
+@entry_point
+def modulate(
+    out: tl.tensor, x: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    total: tl.int32, rows: tl.int32, columns: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32,
+    x_batch: tl.int32, x_row: tl.int32,
+    scale_batch: tl.int32, scale_row: tl.int32,
+    shift_batch: tl.int32, shift_row: tl.int32,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """r(r(x * r(1 + scale)) + shift)"""
+    place, inside = locate(total, rows, columns, BLOCK)
+    lanes = tl.arange(0, VECTOR)[None, :]
+    xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
+    scales = load(seek(scale, scale_batch, scale_row, place, VECTOR) + lanes, inside)
+    shifts = load(seek(shift, shift_batch, shift_row, place, VECTOR) + lanes, inside)
+    result = modulated(xs, scales, shifts, out.dtype.element_ty, BY_BITS)
+    tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
+# fmt: on
+
+
+def planner(source: Any, tuning: Tuning) -> Callable[[Call], Launch]:
+    """Plan calls of a kernel whose parameters are laid out like those above."""
+
+    def plan(call: Call) -> Launch:
+        rows = as_rows(call.out, call.inputs, call.dtype.itemsize)
+        columns = rows.width // rows.vector
+        total = rows.batches * rows.rows * columns
+        return Launch(
+            source,
+            programs=-(-total // tuning.block),
+            numbers=as_int32(total, rows.rows, columns, *rows.strides),
+            constants=tuning.constants(rows.vector),
+            options=tuning.options,
+        )
+
+    return plan
+
+
+def kernel(source: Any, tuning: Tuning) -> Kernel:
+    return Kernel(source.__name__, planner(source, tuning))

@@ -1,0 +1,24 @@
+"""Counts of what ran: for the process, and for the patched block that is running."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextvars import ContextVar
+
+from portable_fusions import modes
+from portable_fusions.spec import Decision, FallbackError
+
+Ledger = Counter[tuple[str, str | None, str]]  # what was called, the kernel if any, and why
+
+process: Ledger = Counter()
+owner: ContextVar[Ledger | None] = ContextVar("portable_fusions.ledger", default=None)
+
+
+def record(name: str, decision: Decision) -> None:
+    """Count a call that is about to run, or stop it if it is eager and the mode is strict."""
+    if decision.kernel is None and modes.current().strict:
+        raise FallbackError(f"{name} would run eager: {decision.reason}")
+    key = (name, decision.kernel, decision.reason)
+    process[key] += 1
+    if (ledger := owner.get()) is not None:
+        ledger[key] += 1

@@ -1,0 +1,1 @@
+"""Patching models, per instance and reversibly."""

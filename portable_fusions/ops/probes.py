@@ -1,0 +1,42 @@
+"""Seeded data built to expose a wrong kernel. The user's random state is never touched."""
+
+from __future__ import annotations
+
+import torch
+
+from portable_fusions import bits
+
+
+class Probes:
+    """Makes CPU tensors of one dtype from a private generator."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._generator = torch.Generator("cpu").manual_seed(0)
+
+    def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
+        values = torch.empty(shape, dtype=torch.float32, device="cpu")
+        return values.normal_(mean, std, generator=self._generator).to(self.dtype)
+
+    def every_value(self) -> torch.Tensor:
+        """``[64, 1024]``: all 65,536 values of a 16-bit dtype; in fp32, all leading halves."""
+        patterns = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu")
+        if self.dtype == torch.float32:
+            patterns = patterns * 2**16 + torch.empty_like(patterns).random_(
+                2**16, generator=self._generator
+            )
+        values = torch.empty(2**16, dtype=self.dtype, device="cpu")
+        bits.as_integers(values).copy_(patterns)
+        return values.view(64, 1024)
+
+    def specials(self) -> torch.Tensor:
+        """Sixteen values at the edges of the dtype: zeros, subnormals, infinities, NaN."""
+        info = torch.finfo(self.dtype)
+        edges = [0.0, info.tiny * info.eps, info.tiny, 1.0, 1.0 + info.eps, info.max, torch.inf]
+        values = [*edges, *(-edge for edge in edges), torch.nan, 0.3]
+        return torch.tensor(values, dtype=self.dtype, device="cpu")
+
+    def special_combinations(self, operands: int) -> tuple[torch.Tensor, ...]:
+        """Operands that, position by position, take every combination of special values."""
+        grids = torch.meshgrid(*[self.specials()] * operands, indexing="ij")
+        return tuple(grid.contiguous() for grid in grids)

@@ -1,0 +1,101 @@
+"""The slow half of dispatch: take a call of a new geometry down its op's ladder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from portable_fusions import backends, device, gate, layout
+from portable_fusions.kernels.launcher import Runner
+from portable_fusions.spec import (
+    DTYPES,
+    Call,
+    Decision,
+    Op,
+    Scalars,
+    Shape,
+    Tensors,
+    Unsupported,
+    View,
+    dtype_name,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """How to run every call of one geometry. It is ``final`` unless a verdict is still open."""
+
+    decision: Decision
+    runner: Runner | None = None
+    shape: Shape = ()
+    strides: Shape = ()
+    final: bool = True
+
+
+def eager(reason: str, *, final: bool = True) -> Plan:
+    return Plan(Decision(None, reason), final=final)
+
+
+def plan(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Plan:
+    """Choose the first kernel that takes the call and passes the gate, or else eager."""
+    where = device.of(tensors[0].device)
+    try:
+        ladder = backends.for_device(where).ladders.get(op.name, ())
+        call = describe(op, tensors, scalars, out)
+    except Unsupported as refusal:
+        return eager(str(refusal))
+
+    refusals: dict[str, None] = {}  # in order, and each once
+    final = True
+    for kernel in ladder:
+        try:
+            launch = kernel.plan(call)
+            gate.admit(gate.Trial(op, kernel, where, call, launch, tensors, scalars))
+        except Unsupported as refusal:
+            refusals[str(refusal)] = None
+            final = final and not isinstance(refusal, gate.Deferred)
+            continue
+        reason = "verified identical to eager on this device"
+        if refusals:
+            reason = f"{'; '.join(refusals)}: using {kernel.name}"
+        runner = Runner(launch, where)
+        return Plan(Decision(kernel.name, reason), runner, call.out.shape, call.out.strides, final)
+    return eager("; ".join(refusals) or f"{where.vendor} has no kernel for this op", final=final)
+
+
+def describe(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Call:
+    """The call as kernels see it. Raises :class:`Unsupported` for what no kernel can take."""
+    _check_operands(op, tensors if out is None else (*tensors, out))
+    inputs = tuple(map(layout.view_of, tensors))
+    shape = op.shape(*(view.shape for view in inputs))
+    if not shape or 0 in shape:
+        raise Unsupported("the result is empty or a scalar")
+    if out is not None:
+        result = layout.view_of(out)
+        if result.shape != shape or layout.may_overlap_itself(result):
+            raise Unsupported("out has another shape than the result, or may overlap itself")
+    elif all(layout.is_row_major(view.shape, view.strides) for view in inputs):
+        result = layout.dense(shape)
+    elif any(view.strides[-1] > 1 and view.shape[-1] > 1 for view in inputs if view.shape):
+        raise Unsupported(layout.NOT_DENSE)
+    else:
+        # The result's strides are part of the contract. For permuted axes, only eager knows them.
+        result = View(shape, op.eager(*tensors, *scalars).stride())
+    return Call(tensors[0].dtype, result, inputs)
+
+
+def _check_operands(op: Op, operands: Tensors) -> None:
+    dtype, where = operands[0].dtype, operands[0].device
+    if any(tensor.device != where for tensor in operands):
+        raise Unsupported("the tensors are on different devices")
+    if any(tensor.dtype != dtype for tensor in operands):
+        raise Unsupported("the tensors have different dtypes")
+    if dtype not in DTYPES:
+        raise Unsupported(f"no kernel for {dtype_name(dtype)}: use bfloat16, float16 or float32")
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+        raise Unsupported("gradients are needed: call it under torch.no_grad()")
+    if any(tensor.is_neg() for tensor in operands):
+        raise Unsupported("a tensor is a lazily negated view")
+    if op.autocasts_to_fp32 and dtype != torch.float32 and device.of(where).is_autocasting():
+        raise Unsupported("autocast runs this op in float32")

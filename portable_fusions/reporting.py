@@ -1,0 +1,77 @@
+"""``report``: what was fused, what ran eager, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from portable_fusions import ledger
+from portable_fusions.models.patching import patched_blocks
+from portable_fusions.models.tracing import Tracer
+from portable_fusions.rewrite import Outcome
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    """A snapshot of the counts. Print it, or read ``to_dict()``."""
+
+    _calls: ledger.Ledger
+    _blocks: tuple[dict[str, Any], ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        calls = sorted(self._calls.items(), key=lambda item: (item[0][0], -item[1]))
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "fused": sum(count for (_, kernel, _), count in calls if kernel),
+            "eager": sum(count for (_, kernel, _), count in calls if not kernel),
+            "calls": [
+                {"op": op, "kernel": kernel, "reason": reason, "count": count}
+                for (op, kernel, reason), count in calls
+            ],
+            "blocks": list(self._blocks),
+        }
+
+    def __str__(self) -> str:
+        data = self.to_dict()
+        lines = [f"{data['fused']} fused calls, {data['eager']} eager"]
+        for call in data["calls"]:
+            how = f"fused by {call['kernel']}" if call["kernel"] else "eager"
+            lines.append(f"  {call['count']:>6} x {call['op']}: {how} ({call['reason']})")
+        for block in data["blocks"]:
+            lines.append(f"{block['instances']} x {block['block']}: {describe_chains(block)}")
+            lines += [f"  {note}" for note in block["notes"]]
+        return "\n".join(lines)
+
+
+def describe_chains(block: dict[str, Any]) -> str:
+    if block["chains"] is None:
+        return "not traced"
+    return ", ".join(f"{n} {op}" for op, n in block["chains"].items()) or "no chain matched"
+
+
+def report(model: Any = None) -> Report:
+    """The calls made inside a model since it was patched or, with no model, in this process."""
+    if model is None:
+        return Report(ledger.process.copy())
+    installed: dict[Tracer, list[bool]] = {}
+    for _, forward in patched_blocks(model):
+        if forward.tracer is not None:
+            installed.setdefault(forward.tracer, []).append(forward.installed)
+    calls: ledger.Ledger = sum((tracer.ledger.copy() for tracer in installed), Counter())
+    return Report(calls, tuple(_block(tracer, flags) for tracer, flags in installed.items()))
+
+
+def _block(tracer: Tracer, installed: list[bool]) -> dict[str, Any]:
+    outcome = tracer.outcome or Outcome()
+    notes = [f"{count} left unfused, {what}" for what, count in outcome.unmatched.items()]
+    if skipped := installed.count(False):
+        notes.append(f"{skipped} not patched: a hook had already replaced their forward")
+    return {
+        "block": tracer.name,
+        "instances": len(installed),
+        "chains": tracer.outcome and dict(outcome.chains),
+        "notes": notes,
+    }

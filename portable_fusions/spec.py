@@ -1,0 +1,123 @@
+"""The frozen records that the layers pass to each other, and the library's errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from portable_fusions.device import Device
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+Shape = tuple[int, ...]
+Tensors = tuple[torch.Tensor, ...]
+Scalars = tuple[float, ...]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class FallbackError(RuntimeError):
+    """Raised under ``mode(strict=True)`` by a call that would run eager."""
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """A bad argument. Also a RuntimeError, which is what eager raises for one."""
+
+
+class Unsupported(Exception):
+    """A kernel cannot take this call. The message is the reason, worded for the user."""
+
+
+class ToolchainError(Exception):
+    """No kernel can be built for this device on this machine. The message names the remedy."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What runs a call: ``kernel`` is a kernel's name, or None for eager, and ``reason`` is why."""
+
+    kernel: str | None
+    reason: str
+
+
+class View(NamedTuple):
+    """A tensor's geometry. ``alignment`` is that of its first element, in bytes, up to 16."""
+
+    shape: Shape
+    strides: Shape
+    alignment: int = 16
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that a kernel needs to know to plan a call: no tensors, no data."""
+
+    dtype: torch.dtype
+    out: View
+    inputs: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to run one call. The kernel takes ``out, *tensors, *scalars, *numbers, **constants``.
+
+    The compiled code depends on the dtype, ``constants`` and ``options`` alone. Among the
+    constants, ``VECTOR`` is the alignment class in elements and ``WIDTH``, if any, the row width.
+    ``prepare`` turns the op's tensors and scalars into the kernel's, where they differ.
+    """
+
+    source: Any
+    programs: int
+    numbers: tuple[int, ...]
+    constants: Mapping[str, Any]
+    options: Mapping[str, Any]
+    prepare: Callable[[Tensors, Scalars], tuple[Tensors, Scalars]] | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One rung of an op's ladder. ``plan`` raises :class:`Unsupported` for a call it cannot take.
+
+    A kernel with a reduction has ``recording``: it varies a launch so that the same code also
+    writes the op's fp32 statistics into the given tensor.
+    """
+
+    name: str
+    plan: Callable[[Call], Launch]
+    recording: Callable[[Launch, torch.Tensor], Launch] | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A vendor's registry: each op's kernels, fastest first.
+
+    ``target`` is Triton's name for the vendor's compiler; ``refusal`` gives the reason, if any,
+    why a device must not reach it.
+    """
+
+    target: str
+    ladders: Mapping[str, tuple[Kernel, ...]]
+    refusal: Callable[[Device], str | None] = lambda device: None
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An op: its eager expression, and what the gate needs to hold a kernel to it.
+
+    ``eager`` takes the tensors, then the scalars, and ``shape`` the tensors' shapes.
+    ``probes(dtype, width)`` yields CPU arguments built to expose a wrong kernel, and
+    ``example(make, tokens, width)`` builds a typical call from ``make(*shape)``.
+    """
+
+    name: str
+    eager: Callable[..., torch.Tensor]
+    shape: Callable[..., Shape]
+    probes: Callable[[torch.dtype, int | None], Iterator[tuple[Tensors, Scalars]]]
+    example: Callable[[Callable[..., torch.Tensor], int, int], tuple[Tensors, Scalars]]
+    statistics: Callable[..., torch.Tensor] | None = None
+    autocasts_to_fp32: bool = False
