@@ -1,0 +1,114 @@
+"""The suite runs on the first GPU if there is one, and otherwise on a simulated one."""
+
+import dataclasses
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from portable_fusions import backends, dispatch, gate
+from portable_fusions import device as devices
+from portable_fusions.kernels import launcher
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import simulation  # noqa: E402
+
+GPU = next((each for each in devices.available() if each.vendor in backends.REGISTRIES), None)
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+os.environ.pop("PORTABLE_FUSIONS", None)
+os.environ["HF_HUB_OFFLINE"] = "1"
+if GPU is None and HAS_TRITON:
+    simulation.install()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"kernels run on: {GPU.name if GPU else 'the CPU, in the Triton interpreter'}"
+
+
+def pytest_runtest_setup(item):
+    if GPU is None and item.get_closest_marker("gpu"):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def default_backend():
+    if not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if GPU:
+        return backends.for_device(GPU)
+    from portable_fusions.backends import cuda, portable
+    from portable_fusions.kernels import layer_norm
+
+    # CUDA's registry with larger blocks, since the interpreter's time goes by the program.
+    one_pass = layer_norm.one_pass(
+        dataclasses.replace(cuda.ROWWISE, block=64), threads=128, lanes=32
+    )
+    pointwise = dataclasses.replace(cuda.POINTWISE, block=16384)
+    ladders = portable.ladders(pointwise, layer_norm_modulate=(one_pass,))
+    return dataclasses.replace(cuda.BACKEND, ladders=ladders)
+
+
+@pytest.fixture
+def device(default_backend, monkeypatch):
+    """The ``torch.device`` on which kernels run."""
+    where = GPU or devices.of(torch.device("cpu"))
+    monkeypatch.setattr(backends, "_found", {where: default_backend})
+    monkeypatch.setattr(dispatch, "_plans", {})
+    if GPU is None:
+        monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
+    return where.handle
+
+
+@pytest.fixture
+def cuda_order(device):
+    """For tests of the one-pass LayerNorm, which only CUDA's registry has."""
+    if GPU and GPU.vendor != "cuda":
+        pytest.skip("needs CUDA's summation order")
+
+
+@pytest.fixture
+def use_ladders(device, default_backend):
+    """Call it to put other kernels in the device's registry."""
+
+    def use(**ladders):
+        backend = dataclasses.replace(default_backend, ladders=ladders)
+        backends._found[devices.of(device)] = backend
+        dispatch._plans.clear()
+
+    return use
+
+
+@pytest.fixture
+def checks(device, monkeypatch):
+    """Forgets all verdicts, and lists the signature of each verification from then on."""
+    made, check = [], gate.check
+    monkeypatch.setattr(gate, "_verdicts", {})
+    monkeypatch.setattr(gate, "_pauses", {})
+    monkeypatch.setattr(gate, "check", lambda trial: made.append(trial.signature) or check(trial))
+    return made
+
+
+@pytest.fixture
+def dtype():
+    return torch.bfloat16
+
+
+@pytest.fixture
+def randn(device, dtype):
+    generator = torch.Generator(device).manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device=device).to(dtype)

@@ -1,0 +1,71 @@
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import portable_fusions as pf
+from portable_fusions import dispatch
+from portable_fusions.kernels.launcher import Runner
+from portable_fusions.spec import Launch
+from tests.support.checks import EAGER, OPS, arguments, assert_fused, assert_identical
+
+
+def run_twice(source, **device):
+    where = mock.Mock(raw_stream=lambda: 77, **device)
+    out, x = torch.zeros(2), torch.zeros(2)
+    runner = Runner(Launch(source, 3, (5,), {"BLOCK": 8}, {"num_warps": 4}), where)
+    for _ in range(2):
+        runner(out, (x,), (0.5,))
+    return out, x
+
+
+def test_the_compiled_kernel_is_kept_and_given_pointers():
+    source = mock.MagicMock()
+    out, x = run_twice(source)
+    launch = mock.call(out.data_ptr(), x.data_ptr(), 0.5, 5, 8, stream=77)
+    assert source.warmup.call_count == 1
+    assert source.warmup.return_value[3, 1, 1].call_args_list == [launch, launch]
+
+
+def test_a_triton_that_differs_gets_the_ordinary_launch():
+    source = mock.MagicMock()
+    source.warmup.return_value[3, 1, 1].side_effect = TypeError
+    out, x = run_twice(source)
+    assert source[3, 1, 1].call_args_list == [mock.call(out, x, 0.5, 5, 8, num_warps=4)] * 2
+
+
+def test_a_device_that_is_not_current_is_entered():
+    events, source = [], mock.MagicMock()
+    source.warmup.return_value[3, 1, 1].side_effect = lambda *a, **k: events.append("launch")
+
+    @contextlib.contextmanager
+    def entered():
+        events.append("enter")
+        yield
+        events.append("leave")
+
+    run_twice(source, is_current=lambda: False, entered=entered)
+    assert events == ["enter", "launch", "leave"] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+def test_a_real_gpu_takes_the_direct_launch(op, randn):
+    assert_fused(op, *arguments(op, randn, 4, 512))
+    [plan] = dispatch._plans.values()
+    assert plan.runner._start == plan.runner._start_directly
+
+
+@pytest.mark.gpu
+def test_a_side_stream_is_respected(device, randn):
+    module = torch.get_device_module(device)
+    x, fresh, busy = randn(64, 512), randn(64, 512), randn(8192, 8192)
+    assert_fused(pf.packed_swiglu, x)
+    module.synchronize()
+    with module.stream(module.Stream()):
+        for _ in range(20):  # a launch on another stream would overtake the copy
+            busy @ busy
+        result = pf.packed_swiglu(x.copy_(fresh))
+    module.synchronize()
+    assert_identical(result, EAGER[pf.packed_swiglu](fresh))

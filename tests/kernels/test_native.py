@@ -1,0 +1,38 @@
+"""Every kernel compiles for sm90 and gfx942, to code with the properties that we rely on."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.processes import python
+
+WIDE_LOAD = {"cuda": r"ld\.global\.v[24]\.b32", "rocm": r"global_load_dwordx[24]"}
+FMA = {"cuda": r"fma\.rn\.", "rocm": r"v_(pk_)?(fma|mad_mix)"}
+
+
+@pytest.fixture(scope="module", params=["cuda", "rocm"])
+def built(request):
+    triton = pytest.importorskip("triton")
+    if {"cuda": "nvidia", "rocm": "amd"}[request.param] not in triton.backends.backends:
+        pytest.skip("this Triton has no compiler for the vendor")
+    return request.param, json.loads(python("-m", "tests.support.native", request.param))
+
+
+def test_loads_are_wide(built):
+    vendor, output = built
+    assert len(output["kernels"]) == {"cuda": 15, "rocm": 12}[vendor]
+    for name, kernel in output["kernels"].items():
+        assert re.search(WIDE_LOAD[vendor], kernel["code"]), name
+    assert not re.search(WIDE_LOAD[vendor], output["controls"]["unaligned"])
+
+
+def test_no_rounding_is_contracted_away(built):
+    vendor, output = built
+    for dtype in ("float16", "float32"):
+        assert not re.search(FMA[vendor], output["kernels"][f"gated_residual {dtype}"]["code"])
+    assert re.search(FMA[vendor], output["controls"]["contracted"])
+
+
+def test_a_new_length_compiles_nothing(built):
+    assert all(kernel["same_for_any_length"] for kernel in built[1]["kernels"].values())

@@ -1,0 +1,41 @@
+"""Each vendor's registry as shipped, run on whichever device the suite has."""
+
+import importlib
+
+import pytest
+import torch
+
+import portable_fusions as pf
+from portable_fusions import backends
+from tests.support import eager_model
+from tests.support.checks import DTYPES, OPS, arguments, assert_fused, assert_same_bits
+
+
+def ladders_of(vendor):
+    return importlib.import_module(backends.REGISTRIES[vendor]).BACKEND.ladders
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("vendor", ["rocm", "xpu"])
+def test_rounding_by_bits_passes_the_gate(vendor, op, use_ladders, randn):
+    use_ladders(**ladders_of(vendor))
+    assert_fused(op, *arguments(op, randn, 2, 5, 512))
+
+
+@pytest.mark.usefixtures("cuda_order")
+def test_cuda_prefers_one_pass(use_ladders, randn):
+    use_ladders(**ladders_of("cuda"))
+    args = arguments(pf.layer_norm_modulate, randn, 2, 2, 2048)
+    assert_fused(pf.layer_norm_modulate, *args, kernel="one_pass")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [4, 188, 1156, 3072, 5248])
+@pytest.mark.usefixtures("cuda_order")
+def test_the_simulations_layer_norm_is_cudas(width, device, randn):
+    x = randn(200, width).float() + 3
+    _, mean, rstd = torch.native_layer_norm(x, [width], None, None, 1e-6)
+    model = [torch.tensor(s, device=device) for s in eager_model.mean_and_variance(x.cpu().numpy())]
+    assert_same_bits(model[0], mean[:, 0])
+    assert_same_bits(torch.rsqrt(model[1] + 1e-6), rstd[:, 0])

@@ -1,0 +1,329 @@
+"""``patch`` on the real diffusers FLUX.2 classes, at a tiny size."""
+
+import copy
+import inspect
+import pickle
+import weakref
+
+import diffusers
+import pytest
+import torch
+from diffusers.hooks import HookRegistry, ModelHook
+from diffusers.models.transformers import transformer_flux2
+
+import portable_fusions as pf
+from portable_fusions import device as devices
+from portable_fusions.cli import flux2
+from portable_fusions.models import tracing
+from tests.support.checks import DTYPES, assert_identical, assert_same_bits
+
+CHAINS = {
+    "Flux2TransformerBlock": {"layer_norm_modulate": 4, "packed_swiglu": 2, "gated_residual": 4},
+    "Flux2SingleTransformerBlock": {
+        "layer_norm_modulate": 1,
+        "packed_swiglu": 1,
+        "gated_residual": 1,
+    },
+}
+SITES = 2 * 10 + 2 * 3
+
+
+def tiny(device, dtype=torch.bfloat16):
+    return flux2.build("flux2-tiny", devices.of(device), dtype, seed=0)
+
+
+@pytest.fixture
+def eager(device, dtype):
+    return tiny(device, dtype)
+
+
+@pytest.fixture
+def model(eager):
+    return pf.patch(copy.deepcopy(eager))
+
+
+@pytest.fixture
+def inputs(device, randn):
+    def make(batch=1, tokens=12):
+        return {
+            "hidden_states": randn(batch, tokens, 16),
+            "encoder_hidden_states": randn(batch, 5, 48),
+            "timestep": randn(batch).abs(),
+            "img_ids": torch.arange(tokens * 4, device=device).view(-1, 4),
+            "txt_ids": torch.arange(5 * 4, device=device).view(-1, 4),
+        }
+
+    return make
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    made, rewrite = [], tracing.rewrite.rewrite
+    monkeypatch.setattr(tracing.rewrite, "rewrite", lambda gm: made.append(gm) or rewrite(gm))
+    return made
+
+
+def assert_same(model, eager, call):
+    assert_identical(model(**call).sample, eager(**call).sample)
+
+
+def counts(model):
+    data = pf.report(model).to_dict()
+    return data["fused"], data["eager"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_site_is_fused_and_no_bit_changes(model, eager, inputs):
+    with pf.mode("auto", strict=True):
+        assert_same(model, eager, inputs(batch=2))
+    blocks = pf.report(model).to_dict()["blocks"]
+    assert {block["block"]: block["chains"] for block in blocks} == CHAINS
+    assert [block["notes"] for block in blocks] == [[], []]
+    assert counts(model) == (SITES, 0)
+
+
+def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces):
+    with pf.mode("auto", strict=True), torch.inference_mode():
+        for tokens in (12, 20, 7, 33):
+            assert_same(model, eager, inputs(tokens=tokens))
+    assert len(traces) == 2 * len(CHAINS)
+
+
+def test_reference_token_cache_with_per_token_modulation(model, eager, inputs):
+    first, later, results = inputs(), inputs(tokens=9), []
+    for each in (model, eager):
+        for block in each.transformer_blocks:
+            block.attn.set_processor(transformer_flux2.Flux2KVAttnProcessor())
+        for block in each.single_transformer_blocks:
+            block.attn.set_processor(transformer_flux2.Flux2KVParallelSelfAttnProcessor())
+        filled = each(**first, kv_cache_mode="extract", num_ref_tokens=3)
+        reused = each(**later, kv_cache_mode="cached", kv_cache=filled.kv_cache)
+        results.append(torch.cat([filled.sample, reused.sample], 1))
+    assert_same_bits(*results)
+    assert counts(model) == (2 * SITES, 0)
+
+
+def test_a_pipeline(eager, randn):
+    vae = diffusers.AutoencoderKLFlux2(
+        down_block_types=("DownEncoderBlock2D",),
+        up_block_types=("UpDecoderBlock2D",),
+        block_out_channels=(4,),
+        latent_channels=4,
+        norm_num_groups=1,
+    )
+    pipeline = diffusers.Flux2KleinPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=vae.to(eager.device, eager.dtype),
+        text_encoder=None,
+        tokenizer=None,
+        transformer=eager,
+        is_distilled=True,
+    )
+    options = {"prompt_embeds": randn(1, 5, 48), "num_inference_steps": 2, "output_type": "pt"}
+
+    def image():
+        return pipeline(height=8, width=8, generator=torch.manual_seed(0), **options).images
+
+    expected = image()
+    assert pf.patch(pipeline) is pipeline
+    assert_identical(image(), expected)
+    assert counts(pipeline) == (2 * SITES, 0)
+    assert pf.unpatch(pipeline) is pipeline
+    assert not any("forward" in vars(module) for module in eager.modules())
+
+
+def test_without_kernels_the_original_code_runs_untraced(traces):
+    cpu = devices.of(torch.device("cpu"))
+    eager, model = tiny(cpu.handle), pf.patch(tiny(cpu.handle))
+    denoise = flux2.denoiser(eager, cpu, size=32, text_tokens=3, steps=1, seed=0)
+    assert_identical(denoise(model), denoise(eager))
+    assert (traces, counts(model)) == ([], (0, 4))
+    assert "no kernels for cpu" in str(pf.report(model))
+    with pf.mode("auto", strict=True), pytest.raises(pf.FallbackError, match="no kernels"):
+        denoise(model)
+
+
+def test_mode_off_runs_the_original_code(model, eager, inputs, traces):
+    with pf.mode("off"):
+        assert_same(model, eager, inputs())
+    assert (traces, counts(model)) == ([], (0, 4))
+
+
+def test_patching_leaves_no_trace_on_the_class_the_state_or_after_unpatch(model, eager):
+    block, original = model.transformer_blocks[0], eager.transformer_blocks[0]
+    forward = block.forward
+    assert pf.patch(model).transformer_blocks[0].forward is forward
+    assert type(block) is type(original)
+    assert inspect.signature(block.forward) == inspect.signature(original.forward)
+    assert model.state_dict().keys() == eager.state_dict().keys()
+    assert pf.report(eager).to_dict()["blocks"] == []
+    pf.unpatch(pf.unpatch(model))
+    assert vars(block).keys() == vars(original).keys()
+
+
+def test_a_deep_copy_uses_its_own_weights_and_counts(model, eager, inputs):
+    twin = copy.deepcopy(model)
+    for weight in model.parameters():
+        weight.zero_()
+    assert_same(twin, eager, inputs())
+    assert (counts(twin), counts(model)) == ((SITES, 0), (0, 0))
+
+
+def test_a_pickle_does_not_need_this_library(model, eager, inputs):
+    data = pickle.dumps(model)
+    assert b"portable_fusions" not in data
+    loaded = pickle.loads(data)
+    assert_same(loaded, eager, inputs())
+    assert_same(pf.patch(loaded), eager, inputs())
+    assert counts(loaded) == (SITES, 0)
+
+
+def test_deleting_a_model_frees_its_blocks_at_once(eager):
+    model = pf.patch(copy.deepcopy(eager))
+    block = weakref.ref(model.transformer_blocks[0])
+    del model
+    assert block() is None
+
+
+def test_a_hook_added_after_the_first_call_fires(model, eager, inputs):
+    call, fired = inputs(), []
+    model(**call)
+    for each in (model, eager):
+        norm = each.transformer_blocks[1].norm2
+        norm.register_forward_hook(lambda _, args, output: fired.append(1) or output * 2)
+    assert_same(model, eager, call)
+    assert (len(fired), counts(model)) == (2, (2 * SITES - 10, 1))
+    assert "LayerNorm inside it has a hook" in str(pf.report(model))
+
+
+def test_a_global_hook_sees_every_module(model, inputs):
+    seen = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        model(**inputs())
+    assert model.transformer_blocks[0].norm1 in seen
+
+
+def test_a_diffusers_hook_on_a_block_survives_patch_and_unpatch(eager, inputs):
+    model, call = copy.deepcopy(eager), inputs()
+    before, after = model.single_transformer_blocks
+    HookRegistry.check_if_exists_or_initialize(before).register_hook(ModelHook(), "before")
+    pf.patch(model)
+    HookRegistry.check_if_exists_or_initialize(after).register_hook(ModelHook(), "after")
+    assert_same(model, eager, call)
+    assert counts(model) == (SITES - 3, 0)
+    assert "1 not patched" in str(pf.report(model))
+    hooks = before.forward, after.forward
+    pf.unpatch(model)
+    fused = counts(None)
+    assert_same(model, eager, call)
+    assert ((before.forward, after.forward), counts(None)) == (hooks, fused)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32], ids=str)
+def test_training_runs_the_original_code(model, eager, inputs, traces):
+    call, gradients = inputs(), []
+    for each in (model, eager):
+        each.requires_grad_()(**call).sample.sum().backward()
+        gradients.append(each.x_embedder.weight.grad)
+    assert_same_bits(*gradients)
+    assert not traces
+
+
+def test_autocast(model, eager, inputs, device):
+    call = inputs()
+    model(**call)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_same(model, eager, call)
+    assert "autocast" in str(pf.report(model))
+
+
+def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
+    class Drifted(transformer_flux2.Flux2SwiGLU):
+        def forward(self, x):
+            gate, up = x.chunk(2, -1)
+            return self.gate_fn(gate.float()).to(x.dtype) * up
+
+    for block in eager.single_transformer_blocks:
+        block.attn.mlp_act_fn = Drifted()
+    model = pf.patch(copy.deepcopy(eager))
+    assert_same(model, eager, inputs())
+    assert counts(model) == (SITES - 2, 0)
+    assert "1 left unfused, silu: no rule matches" in str(pf.report(model))
+
+
+def test_an_untraceable_block_runs_eager_and_is_tried_once(eager, inputs, monkeypatch):
+    class Branching(torch.nn.SiLU):
+        def forward(self, x):
+            return super().forward(x) if x.sum() > 0 else x
+
+    for block in eager.single_transformer_blocks:
+        block.attn.mlp_act_fn.gate_fn = Branching()
+    model, tried, trace = pf.patch(copy.deepcopy(eager)), [], tracing.Tracer.trace
+    monkeypatch.setattr(tracing.Tracer, "trace", lambda *a: tried.append(1) or trace(*a))
+    assert_same(model, eager, inputs())
+    assert (len(tried), counts(model)) == (2, (20, 2))
+    assert "tracing failed" in str(pf.report(model))
+
+
+def test_the_recompile_limit_means_eager_and_earlier_traces_live_on(model, eager, inputs):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for batch in (1, 2, 1):
+            assert_same(model, eager, inputs(batch))
+    assert counts(model) == (2 * SITES, 4)
+
+
+def test_bad_input_gets_eagers_error_and_costs_nothing_later(model, eager, inputs):
+    call = inputs()
+    with pytest.raises(RuntimeError, match="must match the size"):
+        model(**{**call, "txt_ids": call["txt_ids"][:2]})
+    with pf.mode("auto", strict=True):
+        assert_same(model, eager, call)
+
+
+def test_an_error_inside_a_graph_is_the_users(model, inputs, use_ladders):
+    use_ladders()
+    with pf.mode("auto", strict=True), pytest.raises(pf.FallbackError, match=r"^layer_norm_mod"):
+        model(**inputs())
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "blocks"])
+def test_under_torch_compile_a_patched_model_is_the_original(whole, model, eager, inputs):
+    call, graphs = inputs(), {model: [], eager: []}
+    for each, made in graphs.items():
+        torch.compiler.reset()
+        compile_ = each.compile if whole else each.compile_repeated_blocks
+        compile_(backend=lambda gm, _, made=made: made.append(gm) or gm, fullgraph=True)
+        made.append(each(**call).sample)
+    assert_identical(graphs[model].pop(), graphs[eager].pop())
+    assert len(graphs[model]) == len(graphs[eager]) > 0
+    assert counts(model) == (0, 0)
+
+
+def test_nothing_is_traced_during_capture(model, eager, inputs, traces, monkeypatch):
+    monkeypatch.setattr(devices.Device, "is_capturing", lambda self: True)
+    assert_same(model, eager, inputs())
+    assert not traces
+    assert "not traced before graph capture" in str(pf.report(model))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("warm", [False, True])
+def test_real_capture_of_a_block(warm, model, eager, device, randn):
+    if device.type != "cuda":
+        pytest.skip("needs CUDA or HIP graphs")
+    block, original = model.single_transformer_blocks[0], eager.single_transformer_blocks[0]
+    call, graph = (randn(1, 16, 64), None, randn(1, 192)), torch.cuda.CUDAGraph()
+    (block if warm else original)(*call)
+    with torch.cuda.graph(graph):
+        result = block(*call)
+    call[0].copy_(randn(1, 16, 64))
+    graph.replay()
+    assert_identical(result, original(*call))
+    assert counts(model) == ((6, 0) if warm else (0, 1))
+
+
+def test_what_cannot_be_patched():
+    with pytest.raises(TypeError, match="not str"):
+        pf.patch("flux")
+    with pytest.warns(RuntimeWarning, match="nothing to patch in Linear"):
+        pf.patch(torch.nn.Linear(2, 2))

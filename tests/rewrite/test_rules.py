@@ -1,0 +1,129 @@
+"""The rewriter replaces exactly the chains that it should."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from portable_fusions.rewrite import rewrite
+from tests.support.checks import assert_identical, calls
+
+WIDTH = 512
+
+
+def norm(x, **options):
+    return F.layer_norm(x, (WIDTH,), **options)
+
+
+def rewritten(function, args, dynamic=False):
+    """The rewriter's outcome, having checked the results and that each chain ran a kernel."""
+    outcomes = []
+    torch.compiler.reset()
+
+    def backend(module, inputs):
+        outcomes.append(rewrite(module))
+        return module.forward
+
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+    with calls() as made:
+        actual = compiled(*(arg.clone() for arg in args))
+    assert_identical(actual, function(*(arg.clone() for arg in args)))
+    [outcome] = outcomes
+    assert [kernel is not None for kernel, _ in made] == [True] * outcome.chains.total()
+    return outcome
+
+
+@pytest.fixture
+def args(randn):
+    return randn(2, 5, WIDTH), randn(2, 1, WIDTH), randn(2, 5, WIDTH)
+
+
+def chunked(x, a, b):
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+MATCHES = [
+    ("layer_norm_modulate", lambda x, a, b: norm(x) * (1 + a) + b),
+    ("layer_norm_modulate", lambda x, a, b: b + (a + 1.0) * norm(x, eps=1e-3)),
+    ("layer_norm_modulate", lambda x, a, b: norm(x) * (1 + a[:, 0][:, None]) + b[:, :1]),
+    ("gated_residual", lambda x, a, b: x + a * b),
+    ("gated_residual", lambda x, a, b: torch.add(b.mul(a), x)),
+    ("packed_swiglu", lambda x, a, b: F.silu(x[..., :256]) * x[..., 256:]),
+    ("packed_swiglu", chunked),
+    ("swiglu", lambda x, a, b: b * F.silu(x)),
+    ("swiglu", lambda x, a, b: F.silu(x[..., 256:]) * x[..., :256]),  # the gate comes second
+    ("swiglu", lambda x, a, b: F.silu(x[..., :256]) * b[..., 256:]),
+    ("swiglu", lambda x, a, b: F.silu(x[..., :128]) * x[..., 128:256]),
+    ("swiglu", lambda x, a, b: F.silu(x[:1, :, :256]) * x[1:, :, 256:]),
+]
+
+
+@pytest.mark.parametrize(("op", "function"), MATCHES)
+def test_a_chain_becomes_its_op(op, function, args):
+    outcome = rewritten(function, args)
+    assert (outcome.chains, outcome.unmatched) == ({op: 1}, {})
+
+
+def test_symbolic_sizes(args):
+    def function(x, a, b):
+        return chunked(x + a * b, a, b)
+
+    assert rewritten(function, args, dynamic=True).chains == {
+        "gated_residual": 1,
+        "packed_swiglu": 1,
+    }
+
+
+NEAR_MISSES = [
+    lambda x, a, b: norm(x) * (2 + a) + b[:, :1],
+    lambda x, a, b: norm(x) * (1 + a) - b,
+    lambda x, a, b: norm(x, weight=a[0, 0]) * (1 + a) + b[:, :1],
+    lambda x, a, b: F.layer_norm(x, (5, WIDTH)) * (1 + a) + b[:, :1],
+    lambda x, a, b: norm(x.float()).to(x.dtype) * (1 + a) + b[:, :1],
+    lambda x, a, b: torch.add(x, a * b, alpha=2),
+    lambda x, a, b: x + 0.5 * b,
+    lambda x, a, b: x * a + b * a,
+    lambda x, a, b: x.long() + a.long() * b.long(),
+    lambda x, a, b: F.silu(x, inplace=True) * b + 1,
+    lambda x, a, b: F.silu(x) * 2,
+    lambda x, a, b: (y := F.silu(x)) * y,
+    lambda x, a, b: (y := a * b) + y,
+]
+
+
+@pytest.mark.parametrize("function", NEAR_MISSES)
+def test_other_arithmetic_is_left_alone(function, args):
+    assert not rewritten(function, args).chains
+
+
+def shared_intermediate(x, a, b):
+    activation = F.silu(x)
+    return activation * b - activation
+
+
+def written_in_between(x, a, b):
+    activation = F.silu(x)
+    x[0].zero_()
+    return activation * b
+
+
+def autocast_in_between(x, a, b):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        normed = norm(x)
+    return normed * (1 + a) + b[:, :1]
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (shared_intermediate, "used elsewhere"),
+        (written_in_between, "may write in place"),
+        (autocast_in_between, "in the middle of the chain"),
+        (lambda x, a, b: b[:, :2].transpose(0, 1) * F.silu(x[:, :2]), "transposed"),
+        (NEAR_MISSES[0], "no rule matches"),
+    ],
+)
+def test_a_refused_chain_has_a_reason(function, why, args):
+    outcome = rewritten(function, args)
+    assert not outcome.chains
+    assert why in next(iter(outcome.unmatched))

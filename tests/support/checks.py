@@ -1,0 +1,80 @@
+"""Expected values, written out again here so that the tests do not trust the library's own."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+
+import portable_fusions as pf
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+EAGER = {
+    pf.swiglu: lambda gate, up: F.silu(gate) * up,
+    pf.packed_swiglu: lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    pf.gated_residual: lambda x, gate, update: x + gate * update,
+    pf.layer_norm_modulate: lambda x, scale, shift, eps=1e-6: (
+        F.layer_norm(x, x.shape[-1:], eps=eps) * (1 + scale) + shift
+    ),
+}
+OPS = list(EAGER)
+
+
+def arguments(op, make, *shape):
+    """Typical arguments for a result of this shape, with per-batch gates and modulation."""
+    *outer, width = shape
+    per_batch = (*outer[:-1], 1, width) if outer else (width,)
+    shapes = {
+        pf.swiglu: [shape, shape],
+        pf.packed_swiglu: [(*outer, 2 * width)],
+        pf.gated_residual: [shape, per_batch, shape],
+        pf.layer_norm_modulate: [shape, per_batch, per_batch],
+    }
+    return [make(*each) for each in shapes[op]]
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    numbers = ~expected.isnan()
+    assert int(((actual != expected) & numbers).sum()) == 0
+    assert int(((actual.signbit() != expected.signbit()) & numbers).sum()) == 0
+
+
+def assert_identical(actual, expected):
+    assert_same_bits(actual, expected)
+    assert actual.stride() == expected.stride()
+
+
+@contextlib.contextmanager
+def calls():
+    """Collects ``(kernel, reason)`` for each call made inside, from the public report."""
+
+    def counts():
+        rows = pf.report().to_dict()["calls"]
+        return {(row["op"], row["kernel"], row["reason"]): row["count"] for row in rows}
+
+    before, made = counts(), []
+    yield made
+    for key, count in counts().items():
+        made += [key[1:]] * (count - before.get(key, 0))
+
+
+def assert_fused(op, *args, kernel=None, **kwargs):
+    """The op equals its expression, and a kernel made it so."""
+    with calls() as made:
+        result = op(*args, **kwargs)
+    [(ran, reason)] = made
+    assert ran is not None, reason
+    assert kernel is None or ran.endswith(kernel), reason
+    assert_identical(result, EAGER[op](*args, **kwargs))
+    return reason
+
+
+def assert_eager(op, *args, because, **kwargs):
+    with calls() as made:
+        result = op(*args, **kwargs)
+    [(ran, reason)] = made
+    assert ran is None
+    assert because in reason
+    assert_identical(result, EAGER[op](*args, **kwargs))
+    return result

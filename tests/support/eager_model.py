@@ -1,0 +1,42 @@
+"""CUDA's eager LayerNorm in plain NumPy, written apart from the Triton kernel.
+
+Without a GPU this stands in for eager. With one, a test holds it to the real thing.
+"""
+
+import numpy as np
+
+THREADS, LANES = 128, 32
+F32 = np.float32
+
+
+def fma(a, b, c):
+    return (np.asarray(a, np.float64) * b + c).astype(F32)
+
+
+def _merge(lower, upper):
+    (mean_b, m2_b, count_b), (mean_a, m2_a, count_a) = lower, upper
+    count = count_a + count_b
+    inverse = np.where(count > 0, F32(1) / count, F32(0))
+    delta = mean_b - mean_a
+    mean = fma(mean_a, count_a * inverse, count_b * inverse * mean_b)
+    return np.stack([mean, fma(count_b * inverse, delta * delta * count_a, m2_a + m2_b), count])
+
+
+@np.errstate(all="ignore")
+def mean_and_variance(rows):
+    """For fp32 ``[rows, width]`` with a width that is a multiple of 4."""
+    state = np.zeros((3, len(rows), THREADS), F32)
+    for start in range(0, rows.shape[1], 4 * THREADS):
+        vectors = rows[:, start : start + 4 * THREADS].reshape(len(rows), -1, 4)
+        mean, m2, count = state[:, :, : vectors.shape[1]]
+        for value in np.moveaxis(vectors, 2, 0):
+            delta = value - mean
+            count += 1
+            mean[...] = fma(delta, F32(1) / count, mean)
+            m2[...] = fma(delta, value - mean, m2)
+    state = state.reshape(3, len(rows), THREADS // LANES, LANES)
+    for _ in ("lanes", "warps"):
+        while state.shape[-1] > 1:
+            state = _merge(*np.split(state, 2, axis=-1))
+        state = state[..., 0]
+    return state[0], state[1] / F32(rows.shape[1])
