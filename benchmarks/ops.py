@@ -81,9 +81,11 @@ def measure(op: Op, tokens: int, width: int) -> str:
     result = fused(*first)
     moved = result.numel() + sum(tensor.numel() for tensor in first)
     sources: list[Tensors] = [(randn(moved // 2),) for _ in range(SETS)]
-    eager_us, fused_us, copy_us = medians(
-        [device_timer(eager, sets), device_timer(fused, sets), device_timer(torch.clone, sources)]
-    )
+    # A graph runs some sizes of clone slowly, so a kernel that moves the same bytes competes too.
+    copies = [device_timer(copy, sources) for copy in (torch.clone, torch.neg)]
+    timers = [device_timer(eager, sets), device_timer(fused, sets), *copies]
+    eager_us, fused_us, *copies_us = medians(timers)
+    copy_us = min(copies_us)
     return (
         f"| `{op.name}` | {tokens:,} x {width:,} | {eager_us:.1f} | {fused_us:.1f} | {copy_us:.1f} "
         f"| {fused_us / copy_us:.3f} | {bits.count_differences(result, eager(*first))} "

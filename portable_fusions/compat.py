@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable
@@ -23,6 +24,7 @@ _function_modes = _find("_C._len_torch_function_stack", lambda: 0)
 _function_mode_at = _find("_C._get_function_stack_at")
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing"))
+_tensor_guard = _find("_C._dynamo.guards.TensorGuards")
 _forward_ad = torch.autograd.forward_ad
 _module_globals = vars(torch.nn.modules.module)
 
@@ -31,10 +33,11 @@ def interception() -> str | None:
     """Name whatever is watching or redefining torch ops here, and so would miss a kernel."""
     if _dispatch_modes():
         return "a TorchDispatchMode"
-    for position in range(_function_modes()):
+    if depth := _function_modes():
         # torch.set_default_device is a mode too, but it only touches factory functions.
-        if type(_function_mode_at(position)).__name__ != "DeviceContext":
-            return "a TorchFunctionMode"
+        for position in range(depth):
+            if type(_function_mode_at(position)).__name__ != "DeviceContext":
+                return "a TorchFunctionMode"
     if _transforms_active():
         return "a torch.func transform"
     if getattr(_forward_ad, "_current_level", -1) >= 0:
@@ -51,6 +54,44 @@ def raw_stream_getter(device: torch.device, module: Any) -> Callable[[], int]:
         return functools.partial(private, device.index)  # skips building a Stream object
     attribute = "sycl_queue" if device.type == "xpu" else "cuda_stream"
     return lambda: getattr(module.current_stream(device), attribute)
+
+
+def current_index_getter(device: torch.device, module: Any) -> Callable[[], Any]:
+    """A function that gives the index of the current device of this type."""
+    getter = _find(f"_C._{device.type}_getDevice", getattr(module, "current_device", None))
+    return (lambda: device.index) if getter is None or device.index is None else getter
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """A function that allocates such a tensor. Call it while the device is the current one."""
+    private = _find(f"_C._dynamo.guards._empty_strided_{device.type}")
+    if private is not None:
+        return functools.partial(private, shape, strides, dtype)  # skips the dispatcher
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def likeness(model: torch.Tensor) -> Callable[[Any], bool]:
+    """A test for a tensor that is like this plain one in all but its data and its address.
+
+    That covers type, shape, strides, dtype, device, ``requires_grad``, lazy negation and autocast.
+    Torch's own guard does it in a tenth of the time that reading those attributes takes.
+    """
+    with contextlib.suppress(TypeError):
+        guard = _tensor_guard(model, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guard.check  # type: ignore[no-any-return]
+    kind, facts = type(model), _facts(model)
+    return lambda t: (
+        type(t) is kind and t.layout == torch.strided and not t.is_nested and _facts(t) == facts
+    )
+
+
+def _facts(t: torch.Tensor) -> tuple[Any, ...]:
+    autocast = torch.amp.is_autocast_available(t.device.type) and torch.is_autocast_enabled(
+        t.device.type
+    )
+    return t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), autocast
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -43,8 +43,8 @@ class Device:
     def __init__(self, handle: torch.device) -> None:
         self.handle = handle
         self._module = _module_for(handle.type)
-        self._current_index = getattr(self._module, "current_device", None)
-        self._autocast_type = handle.type if torch.amp.is_autocast_available(handle.type) else None
+        self._current_index = compat.current_index_getter(handle, self._module)
+        self._index = handle.index
         # ROCm presents as "cuda"; only the build tells the two apart.
         self.vendor = "rocm" if handle.type == "cuda" and torch.version.hip else handle.type
 
@@ -77,8 +77,7 @@ class Device:
         return None if architecture is None else str(architecture)
 
     def is_current(self) -> bool:
-        index = self.handle.index
-        return index is None or self._current_index is None or self._current_index() == index
+        return self._current_index() == self._index  # type: ignore[no-any-return]
 
     def entered(self) -> AbstractContextManager[Any]:
         """A context in which this is the current device."""
@@ -98,9 +97,6 @@ class Device:
         """Whether this device's current stream is being captured into a graph."""
         with self.entered():
             return bool(self._call("is_current_stream_capturing", default=False))
-
-    def is_autocasting(self) -> bool:
-        return self._autocast_type is not None and torch.is_autocast_enabled(self._autocast_type)
 
     def synchronize(self) -> None:
         with self.entered():

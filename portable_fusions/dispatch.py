@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from portable_fusions import compat, device, layout, ledger, modes, planning
+from portable_fusions import compat, layout, ledger, modes, planning
 from portable_fusions.planning import Plan
 from portable_fusions.spec import ArgumentError, Op, Scalars, Tensors
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_MOST_PLANS = 2048  # a forgotten plan costs some arithmetic to rebuild, never a compile or a check
+# A forgotten plan costs some arithmetic to rebuild, never a compile or a check.
+_MOST_KEYS, _MOST_PLANS_PER_KEY = 512, 16
 
-_plans: dict[tuple[Any, ...], Plan] = {}
+# A plan is filed under what is cheap to read, beside a guard for each operand that checks the rest.
+_Guards = list[tuple[Callable[[Any], bool], int]]
+_plans: dict[tuple[Any, ...], tuple[tuple[_Guards, Plan], ...]] = {}
 
 
 def run(
@@ -28,44 +32,56 @@ def run(
     ledger.record(op.name, plan.decision)
     if plan.runner is None:
         return _deliver(op, op.eager(*tensors, *scalars), out)
-    if out is None:
-        out = tensors[0].new_empty_strided(plan.shape, plan.strides)
-    else:
+    if out is not None:
         torch.autograd.graph.increment_version(out)
-    plan.runner(out, tensors, scalars)
-    return out
+    return plan.runner(out, tensors, scalars)
 
 
 def choose(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Plan:
     """The plan for this call. The first call of a signature verifies its kernel."""
     if reason := obstacle():
         return planning.eager(reason)
+    operands = tensors
+    if out is not None:
+        if type(out) in _PLAIN and out.is_inference() and not torch.is_inference_mode_enabled():
+            return planning.eager("out is an inference tensor, outside inference mode")
+        operands = (*tensors, out)
+    first = tensors[0]
+    shape = first.shape if type(first) in _PLAIN and not first.is_nested else None
+    key = (op, shape, out is None, torch.is_grad_enabled(), *map(type, scalars))
+    known = _plans.get(key, ())
+    for guards, plan in known:
+        for tensor, (is_alike, offset) in zip(operands, guards):  # noqa: B905 (strict is slow)
+            if not is_alike(tensor) or tensor.data_ptr() & 15 != offset:
+                break
+        else:
+            return plan
+
+    if reason := _unplannable(operands, scalars):
+        return planning.eager(reason)
+    plan = planning.plan(op, tensors, scalars, out)
+    if plan.final:
+        if len(_plans) >= _MOST_KEYS:
+            _plans.clear()
+        guards = [(compat.likeness(tensor), tensor.data_ptr() & 15) for tensor in operands]
+        _plans[key] = ((guards, plan), *known[: _MOST_PLANS_PER_KEY - 1])
+    return plan
+
+
+def _unplannable(operands: Tensors, scalars: Scalars) -> str | None:
     for scalar in scalars:
         if type(scalar) not in (float, int):
-            return planning.eager(f"a {type(scalar).__name__} stands where a float is expected")
-    facts: list[Any] = [op, torch.is_grad_enabled()]
-    for t in tensors if out is None else (*tensors, out):
-        if type(t) not in _PLAIN:
-            return planning.eager(f"a {type(t).__name__} is not a plain tensor")
-        try:
-            facts += (t.shape, t.stride(), t.data_ptr() & 15)
-        except RuntimeError:
-            return planning.eager("a tensor is sparse, nested or otherwise not strided")
-        facts += (t.dtype, t.device, t.requires_grad, t.is_neg())
-    if op.autocasts_to_fp32:
-        facts.append(device.of(tensors[0].device).is_autocasting())
-    if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
-        return planning.eager("out is an inference tensor, outside inference mode")
+            return f"a {type(scalar).__name__} stands where a float is expected"
+    for tensor in operands:
+        if type(tensor) not in _PLAIN:
+            return f"a {type(tensor).__name__} is not a plain tensor"
+        if not _is_strided(tensor):
+            return "a tensor is sparse or nested"
+    return None
 
-    key = tuple(facts)
-    plan = _plans.get(key)
-    if plan is None:
-        plan = planning.plan(op, tensors, scalars, out)
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        if plan.final:
-            _plans[key] = plan
-    return plan
+
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def obstacle() -> str | None:
@@ -80,10 +96,10 @@ def obstacle() -> str | None:
 def _check_out(op: Op, tensors: Tensors, out: torch.Tensor) -> None:
     if not isinstance(out, torch.Tensor):
         raise TypeError(f"{op.name}: out must be a tensor, not {type(out).__name__}")
-    if type(out) not in _PLAIN or out.is_meta or compat.interception():
+    if not _is_strided(out) or out.is_meta or compat.interception():
         return  # no memory to compare; eager finishes reading before it writes
     for tensor in tensors:
-        if type(tensor) in _PLAIN and layout.overlap(tensor, out):
+        if _is_strided(tensor) and layout.overlap(tensor, out):
             raise ArgumentError(f"{op.name}: out overlaps an input, and inputs are never written")
 
 

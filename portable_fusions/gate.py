@@ -160,7 +160,7 @@ def _compare(trial: Trial, label: str, *, record: bool) -> int:
         launch = trial.kernel.recording(launch, recorded)
         pairs[f"{label} statistics"] = (recorded, statistics)
     try:
-        launcher.Runner(launch, trial.device)(out, trial.tensors, trial.scalars)
+        launcher.Runner(launch, trial.call, trial.device)(out, trial.tensors, trial.scalars)
     except Exception as error:
         if isinstance(error, ToolchainError) or _is_out_of_memory(error):
             raise

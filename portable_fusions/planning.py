@@ -14,7 +14,6 @@ from portable_fusions.spec import (
     Decision,
     Op,
     Scalars,
-    Shape,
     Tensors,
     Unsupported,
     View,
@@ -28,8 +27,6 @@ class Plan:
 
     decision: Decision
     runner: Runner | None = None
-    shape: Shape = ()
-    strides: Shape = ()
     final: bool = True
 
 
@@ -59,8 +56,7 @@ def plan(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -
         reason = "verified identical to eager on this device"
         if refusals:
             reason = f"{'; '.join(refusals)}: using {kernel.name}"
-        runner = Runner(launch, where)
-        return Plan(Decision(kernel.name, reason), runner, call.out.shape, call.out.strides, final)
+        return Plan(Decision(kernel.name, reason), Runner(launch, call, where), final)
     return eager("; ".join(refusals) or f"{where.vendor} has no kernel for this op", final=final)
 
 
@@ -97,5 +93,5 @@ def _check_operands(op: Op, operands: Tensors) -> None:
         raise Unsupported("gradients are needed: call it under torch.no_grad()")
     if any(tensor.is_neg() for tensor in operands):
         raise Unsupported("a tensor is a lazily negated view")
-    if op.autocasts_to_fp32 and dtype != torch.float32 and device.of(where).is_autocasting():
+    if op.autocasts_to_fp32 and dtype != torch.float32 and torch.is_autocast_enabled(where.type):
         raise Unsupported("autocast runs this op in float32")

@@ -164,7 +164,7 @@ def test_out_under_torch_compile(randn):
 
 
 def test_plans_are_bounded(monkeypatch, randn):
-    monkeypatch.setattr(dispatch, "_MOST_PLANS", 4)
+    monkeypatch.setattr(dispatch, "_MOST_KEYS", 4)
     for tokens in range(1, 12):
         assert_fused(pf.packed_swiglu, randn(tokens, 64))
     assert len(dispatch._plans) <= 4

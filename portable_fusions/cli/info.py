@@ -41,8 +41,8 @@ def _capabilities(where: Device) -> dict[str, Any]:
     for op, dtype in cases if refusal else display.progress(cases, f"Checking kernels on {where}"):
         kernel, reason = None, refusal
         if not refusal:
-            example = op.example(sampler(where, dtype), TOKENS, WIDTH)
-            decision = dispatch.choose(op, *example, None).decision
+            tensors, scalars = op.example(sampler(where, dtype), TOKENS, WIDTH)
+            decision = dispatch.choose(op, tensors, scalars, out=None).decision
             kernel, reason = decision.kernel, decision.reason
         ops.append({"op": op.name, "dtype": dtype_name(dtype), "kernel": kernel, "reason": reason})
     return {**describe_device(where), "ops": ops}

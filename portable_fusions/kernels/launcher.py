@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from subprocess import CalledProcessError
+from typing import Any
 
 import torch
 
+from portable_fusions import compat
 from portable_fusions.device import Device
-from portable_fusions.spec import Launch, Scalars, Tensors, ToolchainError
+from portable_fusions.spec import Call, Launch, Scalars, Tensors, ToolchainError
 
 _REMEDY = (
     "Triton needs a C compiler (install gcc, or point CC at one), Python's headers "
@@ -31,52 +34,74 @@ def check_toolchain(target: str) -> None:
 
 
 class Runner:
-    """A launch bound to a device.
+    """A launch bound to a device, and to the layout of its output.
 
     An ordinary Triton launch binds and hashes its arguments each time, which takes longer than the
-    eager ops that it replaces. So the compiled kernel is kept and called directly, where Triton
-    allows that.
+    eager ops that it replaces. So the compiled kernel's own launcher is kept and called directly.
     """
 
-    def __init__(self, launch: Launch, device: Device) -> None:
+    def __init__(self, launch: Launch, call: Call, device: Device) -> None:
         self._launch = launch
         self._device = device
+        self._allocate = compat.allocator(
+            call.out.shape, call.out.strides, call.dtype, device.handle
+        )
         self._grid = (launch.programs, 1, 1)
         self._fixed = (*launch.numbers, *launch.constants.values())
-        self._start: Callable[[Tensors, Scalars], None] = self._start_first
+        self._direct: Callable[..., None] | None = None
+        self._is_first = True
 
-    def __call__(self, out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
+    def __call__(
+        self, out: torch.Tensor | None, tensors: Tensors, scalars: Scalars
+    ) -> torch.Tensor:
+        """Run the kernel into ``out``, or into a new tensor, on the device's current stream."""
+        if not self._device.is_current():
+            with self._device.entered():
+                return self(out, tensors, scalars)
         if self._launch.prepare is not None:
             tensors, scalars = self._launch.prepare(tensors, scalars)
-        if self._device.is_current():
-            self._start((out, *tensors), scalars)
+        if out is None:
+            out = self._allocate()
+        if self._direct is not None:
+            self._direct(out, tensors, scalars)
+        elif self._is_first:
+            self._start_first(out, tensors, scalars)
         else:
-            with self._device.entered():
-                self._start((out, *tensors), scalars)
+            self._start_ordinarily(out, tensors, scalars)
+        return out
 
-    def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:
+    def _start_first(self, out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
         launch = self._launch
         try:
             compiled = launch.source.warmup(
-                *tensors, *scalars, *self._fixed, grid=self._grid, **launch.options
+                out, *tensors, *scalars, *self._fixed, grid=self._grid, **launch.options
             )
             try:
-                self._compiled = compiled[self._grid]
-                self._start_directly(tensors, scalars)
-                self._start = self._start_directly
-            except TypeError:  # the interpreter compiles nothing; another Triton may differ
-                self._start_ordinarily(tensors, scalars)
-                self._start = self._start_ordinarily
+                direct = self._bind(compiled)
+                direct(out, tensors, scalars)
+                self._direct = direct
+            except (AttributeError, TypeError):  # the interpreter, or a Triton that differs
+                self._start_ordinarily(out, tensors, scalars)
         except Exception as error:
-            if not isinstance(error, OSError | CalledProcessError) and "C compiler" not in str(
-                error
-            ):
-                raise
-            raise ToolchainError(f"Triton cannot build a kernel ({error}). {_REMEDY}") from error
+            if isinstance(error, OSError | CalledProcessError) or "C compiler" in str(error):
+                raise ToolchainError(
+                    f"Triton cannot build a kernel ({error}). {_REMEDY}"
+                ) from error
+            raise
+        self._is_first = False
 
-    def _start_directly(self, tensors: Tensors, scalars: Scalars) -> None:
-        pointers = [tensor.data_ptr() for tensor in tensors]
-        self._compiled(*pointers, *scalars, *self._fixed, stream=self._device.raw_stream())
+    def _bind(self, compiled: Any) -> Callable[..., None]:
+        """The call that an ordinary launch ends in, the same from Triton 3.4 to 3.9."""
+        run = functools.partial(compiled.run, *self._grid)  # reading `run` loads the kernel
+        handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
+        stream, fixed, address = self._device.raw_stream, self._fixed, torch.Tensor.data_ptr
 
-    def _start_ordinarily(self, tensors: Tensors, scalars: Scalars) -> None:
-        self._launch.source[self._grid](*tensors, *scalars, *self._fixed, **self._launch.options)
+        def direct(out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
+            run(stream(), *handles, address(out), *map(address, tensors), *scalars, *fixed)
+
+        self._compiled = compiled  # Triton may unload a kernel that nothing refers to
+        return direct
+
+    def _start_ordinarily(self, out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
+        launch = self._launch
+        launch.source[self._grid](out, *tensors, *scalars, *self._fixed, **launch.options)

@@ -5,16 +5,17 @@ import pytest
 import torch
 
 import portable_fusions as pf
-from portable_fusions import dispatch
+from portable_fusions import dispatch, layout
 from portable_fusions.kernels.launcher import Runner
-from portable_fusions.spec import Launch
+from portable_fusions.spec import Call, Launch
 from tests.support.checks import EAGER, OPS, arguments, assert_fused, assert_identical
 
 
 def run_twice(source, **device):
-    where = mock.Mock(raw_stream=lambda: 77, **device)
+    where = mock.Mock(raw_stream=lambda: 77, handle=torch.device("cpu"), **device)
     out, x = torch.zeros(2), torch.zeros(2)
-    runner = Runner(Launch(source, 3, (5,), {"BLOCK": 8}, {"num_warps": 4}), where)
+    launch = Launch(source, 3, (5,), {"BLOCK": 8}, {"num_warps": 4})
+    runner = Runner(launch, Call(torch.float32, layout.view_of(out), ()), where)
     for _ in range(2):
         runner(out, (x,), (0.5,))
     return out, x
@@ -23,21 +24,23 @@ def run_twice(source, **device):
 def test_the_compiled_kernel_is_kept_and_given_pointers():
     source = mock.MagicMock()
     out, x = run_twice(source)
-    launch = mock.call(out.data_ptr(), x.data_ptr(), 0.5, 5, 8, stream=77)
+    compiled = source.warmup.return_value
+    handles = (3, 1, 1, 77, compiled.function, compiled.packed_metadata, None, None, None)
+    launch = mock.call(*handles, out.data_ptr(), x.data_ptr(), 0.5, 5, 8)
     assert source.warmup.call_count == 1
-    assert source.warmup.return_value[3, 1, 1].call_args_list == [launch, launch]
+    assert compiled.run.call_args_list == [launch, launch]
 
 
 def test_a_triton_that_differs_gets_the_ordinary_launch():
     source = mock.MagicMock()
-    source.warmup.return_value[3, 1, 1].side_effect = TypeError
+    source.warmup.return_value.run.side_effect = TypeError
     out, x = run_twice(source)
     assert source[3, 1, 1].call_args_list == [mock.call(out, x, 0.5, 5, 8, num_warps=4)] * 2
 
 
 def test_a_device_that_is_not_current_is_entered():
     events, source = [], mock.MagicMock()
-    source.warmup.return_value[3, 1, 1].side_effect = lambda *a, **k: events.append("launch")
+    source.warmup.return_value.run.side_effect = lambda *a: events.append("launch")
 
     @contextlib.contextmanager
     def entered():
@@ -45,7 +48,7 @@ def test_a_device_that_is_not_current_is_entered():
         yield
         events.append("leave")
 
-    run_twice(source, is_current=lambda: False, entered=entered)
+    run_twice(source, is_current=lambda: events[-1:] == ["enter"], entered=entered)
     assert events == ["enter", "launch", "leave"] * 2
 
 
@@ -53,8 +56,8 @@ def test_a_device_that_is_not_current_is_entered():
 @pytest.mark.parametrize("op", OPS)
 def test_a_real_gpu_takes_the_direct_launch(op, randn):
     assert_fused(op, *arguments(op, randn, 4, 512))
-    [plan] = dispatch._plans.values()
-    assert plan.runner._start == plan.runner._start_directly
+    [[(_, plan)]] = dispatch._plans.values()
+    assert plan.runner._direct is not None
 
 
 @pytest.mark.gpu

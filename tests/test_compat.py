@@ -1,0 +1,52 @@
+"""Private torch calls and their public fallbacks give the same answers."""
+
+import pytest
+import torch
+
+import portable_fusions as pf
+from portable_fusions import compat
+from tests.support.checks import OPS, arguments, assert_fused
+
+
+@pytest.fixture(params=["private", "public"], autouse=True)
+def api(request, monkeypatch):
+    if request.param == "public":
+        monkeypatch.setattr(compat, "_find", lambda path, default=None: default)
+        monkeypatch.setattr(compat, "_tensor_guard", None)
+
+
+UNLIKE = {
+    "shape": lambda x: x[:, :1],
+    "rank": lambda x: x[0],
+    "strides": lambda x: x.mT.contiguous().mT,
+    "stride of a single row": lambda x: x.as_strided(x.shape, (1, 3, 1)),
+    "dtype": lambda x: x.half(),
+    "device": lambda x: x.to("meta"),
+    "requires_grad": lambda x: x.clone().requires_grad_(),
+    "type": lambda x: torch.nn.Parameter(x, requires_grad=False),
+    "negation": torch._neg_view,
+    "layout": lambda x: x.to_sparse(),
+    "no tensor": lambda x: 1.0,
+}
+
+
+@pytest.mark.parametrize("change", UNLIKE)
+def test_likeness_sees_every_difference_but_the_data(change, randn):
+    is_alike = compat.likeness(randn(1, 2, 3))
+    assert is_alike(randn(1, 2, 3))
+    assert not is_alike(UNLIKE[change](randn(1, 2, 3)))
+
+
+def test_likeness_sees_autocast(device, randn):
+    is_alike = compat.likeness(randn(2, 3))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert not is_alike(randn(2, 3))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_ops_are_fused_and_inference_mode_marks_their_results(op, randn):
+    args = arguments(op, randn, 2, 512)
+    for _ in range(2):
+        assert_fused(op, *args)
+    with torch.inference_mode(), pf.mode("auto", strict=True):
+        assert op(*args).is_inference()
