@@ -86,6 +86,8 @@ def admit(trial: Trial) -> None:
 
 
 def _judge(trial: Trial) -> None:
+    if reason := backends.refusal(trial.device):  # the toolchain has just failed another kernel
+        raise Unsupported(reason)
     signature = trial.signature
     short_of_memory = Deferred("too little free memory to verify the kernel: it is retried later")
     calls_left, pause = _pauses.get(signature, (0, 0))

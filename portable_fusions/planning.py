@@ -38,7 +38,7 @@ def plan(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -
     """Choose the first kernel that takes the call and passes the gate, or else eager."""
     where = device.of(tensors[0].device)
     try:
-        ladder = backends.for_device(where).ladders.get(op.name, ())
+        ladder = backends.for_device(where).ladder(op, tensors[0].dtype)
         call = describe(op, tensors, scalars, out)
     except Unsupported as refusal:
         return eager(str(refusal))

@@ -90,6 +90,7 @@ class Kernel:
     name: str
     plan: Callable[[Call], Launch]
     recording: Callable[[Launch, torch.Tensor], Launch] | None = None
+    dtypes: tuple[torch.dtype, ...] = DTYPES
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,9 @@ class Backend:
     target: str
     ladders: Mapping[str, tuple[Kernel, ...]]
     refusal: Callable[[Device], str | None] = lambda device: None
+
+    def ladder(self, op: Op, dtype: torch.dtype) -> list[Kernel]:
+        return [kernel for kernel in self.ladders.get(op.name, ()) if dtype in kernel.dtypes]
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,15 +51,13 @@ def default_backend():
         pytest.skip("needs Triton")
     if GPU:
         return backends.for_device(GPU)
-    from portable_fusions.backends import cuda, portable
-    from portable_fusions.kernels import layer_norm
+    from portable_fusions.backends import cuda
 
     # CUDA's registry with larger blocks, since the interpreter's time goes by the program.
-    one_pass = layer_norm.one_pass(
-        dataclasses.replace(cuda.ROWWISE, block=64), threads=128, lanes=32
+    ladders = cuda.ladders(
+        dataclasses.replace(cuda.POINTWISE, block=16384),
+        dataclasses.replace(cuda.ROWWISE, block=64),
     )
-    pointwise = dataclasses.replace(cuda.POINTWISE, block=16384)
-    ladders = portable.ladders(pointwise, layer_norm_modulate=(one_pass,))
     return dataclasses.replace(cuda.BACKEND, ladders=ladders)
 
 

@@ -56,7 +56,7 @@ def test_explain_answers_without_counting_or_writing(checks, randn):
     x, out = randn(4, 64), randn(4, 32)
     before = out.clone()
     with calls() as made:
-        assert pf.explain(pf.packed_swiglu, x, out=out).kernel == "packed_swiglu"
+        assert pf.explain(pf.packed_swiglu, x, out=out).kernel.startswith("packed_swiglu")
         assert pf.explain("layer_norm_modulate", x, shift=x, scale=x, eps=1e-5).kernel
         decision = pf.explain(pf.swiglu, x, x.float())
     assert decision == pf.Decision(None, "the tensors have different dtypes")

@@ -120,7 +120,7 @@ def failing(kernel, error, times):
 
 
 def test_out_of_memory_is_no_verdict(use_ladders, default_backend, checks, randn):
-    [kernel] = default_backend.ladders["packed_swiglu"]
+    kernel = default_backend.ladders["packed_swiglu"][-1]
     use_ladders(packed_swiglu=(failing(kernel, torch.OutOfMemoryError(), times=3),))
     x = randn(4, 64)
     for _ in range(7):
@@ -130,7 +130,7 @@ def test_out_of_memory_is_no_verdict(use_ladders, default_backend, checks, randn
 
 
 def test_a_kernel_that_cannot_launch_is_retired(use_ladders, default_backend, randn):
-    [kernel] = default_backend.ladders["packed_swiglu"]
+    kernel = default_backend.ladders["packed_swiglu"][-1]
     use_ladders(packed_swiglu=(failing(kernel, RuntimeError("ptxas failed"), times=1),))
     with pytest.warns(RuntimeWarning, match="ptxas failed"):
         assert_eager(pf.packed_swiglu, randn(4, 64), because="failed to run")
@@ -179,7 +179,7 @@ def test_eight_threads_share_one_check_but_not_a_mode(checks, randn):
             thread.start()
         for thread in threads:
             thread.join()
-    assert (len(checks), [kernel for kernel, _ in made].count("packed_swiglu")) == (1, 7)
+    assert (len(checks), sum(kernel is not None for kernel, _ in made)) == (1, 7)
     for index in range(8):
         assert_identical(results[index], EAGER[pf.packed_swiglu](x))
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from portable_fusions.backends import portable
 from portable_fusions.device import Device
-from portable_fusions.kernels import layer_norm
+from portable_fusions.kernels import layer_norm, pointwise
 from portable_fusions.kernels.common import Tuning
-from portable_fusions.spec import Backend
+from portable_fusions.spec import Backend, Kernel
 
-POINTWISE = Tuning(block=256, warps=8, round_by_bits=False)
+POINTWISE = Tuning(block=128, warps=2, round_by_bits=False)
 ROWWISE = Tuning(block=1, warps=4, round_by_bits=False)
 
 
@@ -18,11 +18,13 @@ def refusal(device: Device) -> str | None:
     return None
 
 
-BACKEND = Backend(
-    target="cuda",
-    ladders=portable.ladders(
-        POINTWISE,
-        layer_norm_modulate=(layer_norm.one_pass(ROWWISE, threads=128, lanes=32),),
-    ),
-    refusal=refusal,
-)
+def ladders(flat: Tuning = POINTWISE, rowwise: Tuning = ROWWISE) -> dict[str, tuple[Kernel, ...]]:
+    return portable.ladders(
+        flat,
+        swiglu=(pointwise.quick_silu(pointwise.swiglu, flat),),
+        packed_swiglu=(pointwise.quick_silu(pointwise.packed_swiglu, flat),),
+        layer_norm_modulate=(layer_norm.one_pass(rowwise, threads=128, lanes=32),),
+    )
+
+
+BACKEND = Backend(target="cuda", ladders=ladders(), refusal=refusal)

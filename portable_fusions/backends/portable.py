@@ -10,8 +10,8 @@ from portable_fusions.spec import Kernel
 def ladders(tuning: Tuning, **above: tuple[Kernel, ...]) -> dict[str, tuple[Kernel, ...]]:
     """Each op's portable kernel, below the vendor's own kernels for that op."""
     portable = {
-        "swiglu": pointwise.kernel(pointwise.swiglu, tuning),
-        "packed_swiglu": pointwise.kernel(pointwise.packed_swiglu, tuning),
+        "swiglu": pointwise.kernel(pointwise.swiglu, tuning, QUICK=False),
+        "packed_swiglu": pointwise.kernel(pointwise.packed_swiglu, tuning, QUICK=False),
         "gated_residual": pointwise.kernel(pointwise.gated_residual, tuning),
         "layer_norm_modulate": layer_norm.two_pass(tuning),
     }

@@ -29,12 +29,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     where = choose_device(arguments.device)
     checks = []
     if not backends.refusal(where):
-        ladders = backends.for_device(where).ladders
+        backend = backends.for_device(where)
         cases = [
             (op, kernel, dtype, width)
             for op in OPS
-            for kernel in ladders.get(op.name, ())
             for dtype in DTYPES
+            for kernel in backend.ladder(op, dtype)
             for width in WIDTHS
         ]
         checks = [_check(where, *case) for case in display.progress(cases, f"Verifying {where}")]

@@ -24,7 +24,7 @@ class Tuning:
     round_by_bits: bool
 
     def constants(self, vector: int) -> dict[str, Any]:
-        """The last parameters of every kernel."""
+        """The compile-time parameters that every kernel has."""
         return {"VECTOR": vector, "BLOCK": self.block, "BY_BITS": self.round_by_bits}
 
     @property

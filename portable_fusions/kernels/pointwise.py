@@ -6,6 +6,7 @@ The work is a flat list of aligned vectors, so neither the width nor the length 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -27,11 +28,18 @@ def locate(total: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.cons
 
 @triton.jit
 def silu_times(
-    gate: tl.tensor, up: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr, QUICK: tl.constexpr
 ) -> tl.tensor:
-    """r(r(gate / (1 + exp(-gate))) * up). ``/``, ``tl.exp`` and ``tl.sigmoid`` are approximate."""
-    silu = rounded(tl.div_rn(gate, 1.0 + libdevice.exp(-gate)), DTYPE, BY_BITS)
-    return rounded(silu * up, DTYPE, BY_BITS)
+    """r(r(gate / (1 + exp(-gate))) * up)
+
+    QUICK takes the hardware's approximate exp and division, which is exact only where r() hides
+    their error. The gate settles that for a 16-bit dtype, by trying every value.
+    """
+    if QUICK:
+        silu = gate / (1.0 + tl.exp(-gate))
+    else:
+        silu = tl.div_rn(gate, 1.0 + libdevice.exp(-gate))
+    return rounded(rounded(silu, DTYPE, BY_BITS) * up, DTYPE, BY_BITS)
 
 
 @triton.jit
@@ -51,14 +59,14 @@ def swiglu(
     out_batch: tl.int32, out_row: tl.int32,
     gate_batch: tl.int32, gate_row: tl.int32,
     up_batch: tl.int32, up_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, QUICK: tl.constexpr,
 ) -> None:
     """r(r(silu(gate)) * up)"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
     ups = load(seek(up, up_batch, up_row, place, VECTOR) + lanes, inside)
-    result = silu_times(gates, ups, out.dtype.element_ty, BY_BITS)
+    result = silu_times(gates, ups, out.dtype.element_ty, BY_BITS, QUICK)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -68,14 +76,15 @@ def packed_swiglu(
     total: tl.int32, rows: tl.int32, columns: tl.int32,
     out_batch: tl.int32, out_row: tl.int32,
     x_batch: tl.int32, x_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, QUICK: tl.constexpr,
 ) -> None:
     """r(r(silu(gate)) * up), where each row of x is a row of gate and then a row of up."""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     gate = seek(x, x_batch, x_row, place, VECTOR) + lanes
     up = gate + columns.to(tl.int64) * VECTOR
-    result = silu_times(load(gate, inside), load(up, inside), out.dtype.element_ty, BY_BITS)
+    gates, ups = load(gate, inside), load(up, inside)
+    result = silu_times(gates, ups, out.dtype.element_ty, BY_BITS, QUICK)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -121,7 +130,7 @@ def modulate(
 # fmt: on
 
 
-def planner(source: Any, tuning: Tuning) -> Callable[[Call], Launch]:
+def planner(source: Any, tuning: Tuning, **constants: Any) -> Callable[[Call], Launch]:
     """Plan calls of a kernel whose parameters are laid out like those above."""
 
     def plan(call: Call) -> Launch:
@@ -132,12 +141,18 @@ def planner(source: Any, tuning: Tuning) -> Callable[[Call], Launch]:
             source,
             programs=-(-total // tuning.block),
             numbers=as_int32(total, rows.rows, columns, *rows.strides),
-            constants=tuning.constants(rows.vector),
+            constants={**tuning.constants(rows.vector), **constants},
             options=tuning.options,
         )
 
     return plan
 
 
-def kernel(source: Any, tuning: Tuning) -> Kernel:
-    return Kernel(source.__name__, planner(source, tuning))
+def kernel(source: Any, tuning: Tuning, **constants: Any) -> Kernel:
+    return Kernel(source.__name__, planner(source, tuning, **constants))
+
+
+def quick_silu(source: Any, tuning: Tuning) -> Kernel:
+    """A SwiGLU kernel with the cheaper SiLU, which misses two fp16 values but no bf16 one."""
+    plan = planner(source, tuning, QUICK=True)
+    return Kernel(f"{source.__name__}.quick", plan, dtypes=(torch.bfloat16,))

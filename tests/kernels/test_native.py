@@ -21,7 +21,7 @@ def built(request):
 
 def test_loads_are_wide(built):
     vendor, output = built
-    assert len(output["kernels"]) == {"cuda": 15, "rocm": 12}[vendor]
+    assert len(output["kernels"]) == {"cuda": 17, "rocm": 12}[vendor]
     for name, kernel in output["kernels"].items():
         assert re.search(WIDE_LOAD[vendor], kernel["code"]), name
     assert not re.search(WIDE_LOAD[vendor], output["controls"]["unaligned"])

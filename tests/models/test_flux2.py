@@ -1,6 +1,7 @@
 """``patch`` on the real diffusers FLUX.2 classes, at a tiny size."""
 
 import copy
+import gc
 import inspect
 import pickle
 import weakref
@@ -183,6 +184,16 @@ def test_deleting_a_model_frees_its_blocks_at_once(eager):
     block = weakref.ref(model.transformer_blocks[0])
     del model
     assert block() is None
+
+
+def test_traces_and_plans_keep_no_tensor_alive(eager, inputs):
+    model = pf.patch(copy.deepcopy(eager))
+    model(**inputs())
+    assert counts(model) == (SITES, 0)
+    weight = weakref.ref(model.transformer_blocks[0].ff.linear_in.weight)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_hook_added_after_the_first_call_fires(model, eager, inputs):

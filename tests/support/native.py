@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from portable_fusions import layout
 from portable_fusions.ops import OPS
-from portable_fusions.spec import DTYPES, Call, dtype_name
+from portable_fusions.spec import Call, dtype_name
 
 TARGETS = {
     "cuda": (GPUTarget("cuda", 90, 32), "ptx"),
@@ -56,7 +56,7 @@ def main(vendor):
     kernels, controls = {}, {}
     for op in OPS:
         for kernel in ladders[op.name]:
-            for dtype in DTYPES:
+            for dtype in kernel.dtypes:
                 compiled = build(op, kernel, dtype)
                 others = {build(op, kernel, dtype, tokens).hash for tokens in (1, 17)}
                 kernels[f"{kernel.name} {dtype_name(dtype)}"] = {
