@@ -85,8 +85,9 @@ def build(name: str, where: Device, dtype: torch.dtype, seed: int) -> Any:
     """A preset with seeded random weights, or a checkpoint's transformer."""
     if name not in PRESETS:
         return _load(name, dtype).to(where.handle).eval()
+    kind = _model_class()  # imported out here, where tensors are real
     with torch.device("meta"):
-        model = _model_class()(**PRESETS[name].config)
+        model = kind(**PRESETS[name].config)
     torch.nn.Module.to(model, dtype).to_empty(device=where.handle)
     generator = torch.Generator(where.handle).manual_seed(seed)
     for weight in model.requires_grad_(False).parameters():

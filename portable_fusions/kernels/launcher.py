@@ -71,13 +71,9 @@ class Runner:
         return out
 
     def _start_first(self, out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
-        launch = self._launch
         try:
-            compiled = launch.source.warmup(
-                out, *tensors, *scalars, *self._fixed, grid=self._grid, **launch.options
-            )
             try:
-                direct = self._bind(compiled)
+                direct = self._compile(out, *tensors, *scalars)
                 direct(out, tensors, scalars)
                 self._direct = direct
             except (AttributeError, TypeError):  # the interpreter, or a Triton that differs
@@ -90,8 +86,10 @@ class Runner:
             raise
         self._is_first = False
 
-    def _bind(self, compiled: Any) -> Callable[..., None]:
-        """The call that an ordinary launch ends in, the same from Triton 3.4 to 3.9."""
+    def _compile(self, *arguments: Any) -> Callable[..., None]:
+        """Give the call that an ordinary launch ends in, the same from Triton 3.4 to 3.9."""
+        source, options = self._launch.source, self._launch.options
+        compiled = source.warmup(*arguments, *self._fixed, grid=self._grid, **options)
         run = functools.partial(compiled.run, *self._grid)  # reading `run` loads the kernel
         handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
         stream, fixed, address = self._device.raw_stream, self._fixed, torch.Tensor.data_ptr

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 
 from tests.support.processes import python
 
@@ -16,6 +17,8 @@ def built(request):
     triton = pytest.importorskip("triton")
     if {"cuda": "nvidia", "rocm": "amd"}[request.param] not in triton.backends.backends:
         pytest.skip("this Triton has no compiler for the vendor")
+    if request.param == "rocm" and triton.__version__.startswith("3.4") and not torch.version.hip:
+        pytest.skip("Triton 3.4 needs ROCm's own linker")
     return request.param, json.loads(python("-m", "tests.support.native", request.param))
 
 
