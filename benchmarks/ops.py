@@ -18,11 +18,11 @@ from portable_fusions.ops import OPS
 from portable_fusions.spec import Op, Tensors
 
 SETS, ROUNDS = 8, 31
-CASES = {
-    "swiglu": [(4608, 9216)],
-    "packed_swiglu": [(4608, 9216), (4096, 9216)],
-    "gated_residual": [(4608, 3072), (4096, 3072)],
-    "layer_norm_modulate": [(4608, 3072), (4096, 3072), (4608, 4096), (4608, 6144)],
+CASES = {  # tokens, the result's width, and the unused columns before each row of the input
+    "swiglu": [(4608, 9216, 0)],
+    "packed_swiglu": [(4608, 9216, 0), (4608, 9216, 9216), (4096, 9216, 0)],
+    "gated_residual": [(4608, 3072, 0), (4096, 3072, 0)],
+    "layer_norm_modulate": [(4608, 3072, 0), (4096, 3072, 0), (4608, 4096, 0), (4608, 6144, 0)],
 }
 GPU = device.available()[0]
 
@@ -71,9 +71,12 @@ def allocated_by(function: Callable[..., torch.Tensor], args: Tensors) -> int:
     return torch.cuda.memory_stats()[key] - before
 
 
-def measure(op: Op, tokens: int, width: int) -> str:
-    fused, (first, scalars) = OPS[op], op.example(randn, tokens, width)
-    sets = [op.example(randn, tokens, width)[0] for _ in range(SETS)]
+def measure(op: Op, tokens: int, width: int, unused: int) -> str:
+    def make(*shape: int) -> torch.Tensor:
+        return randn(*shape[:-1], unused + shape[-1])[..., unused:]
+
+    fused, (first, scalars) = OPS[op], op.example(make, tokens, width)
+    sets = [op.example(make, tokens, width)[0] for _ in range(SETS)]
 
     def eager(*tensors: torch.Tensor) -> torch.Tensor:
         return op.eager(*tensors, *scalars)
@@ -87,7 +90,8 @@ def measure(op: Op, tokens: int, width: int) -> str:
     eager_us, fused_us, *copies_us = medians(timers)
     copy_us = min(copies_us)
     return (
-        f"| `{op.name}` | {tokens:,} x {width:,} | {eager_us:.1f} | {fused_us:.1f} | {copy_us:.1f} "
+        f"| `{op.name}` | {tokens:,} x {width:,}{', sliced' if unused else ''} "
+        f"| {eager_us:.1f} | {fused_us:.1f} | {copy_us:.1f} "
         f"| {fused_us / copy_us:.3f} | {bits.count_differences(result, eager(*first))} "
         f"| {allocated_by(fused, first) - result.nbytes} |"
     )
@@ -114,8 +118,8 @@ def main() -> None:
     with pf.mode("auto", strict=True):
         print("| Op | Result | Eager | Fused | Copy | Fused / copy | Differing | Extra bytes |")
         for op in OPS:
-            for tokens, width in CASES[op.name]:
-                print(measure(op, tokens, width))
+            for case in CASES[op.name]:
+                print(measure(op, *case))
         print("\n| Op, one token | Eager, host | Fused, host |")
         for op in OPS:
             print(measure_host(op))

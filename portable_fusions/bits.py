@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 20  # elements compared at once, so that temporaries stay small
 
 

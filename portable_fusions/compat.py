@@ -94,10 +94,11 @@ def _facts(t: torch.Tensor) -> tuple[Any, ...]:
     return t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), autocast
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling the module runs a hook. If torch no longer says, assume that it does."""
+def runs_more_than_forward(module: torch.nn.Module) -> bool:
+    """Whether the module has a hook or is compiled. If torch no longer says, assume a hook."""
     state = module.__dict__
-    return bool(state.get("_forward_hooks", True) or state.get("_forward_pre_hooks", True))
+    hooks = state.get("_forward_hooks", True) or state.get("_forward_pre_hooks", True)
+    return bool(hooks or state.get("_compiled_call_impl"))
 
 
 def has_global_forward_hooks() -> bool:

@@ -110,6 +110,11 @@ class Device:
             event.record()
         return event
 
+    def random_state_kept(self) -> AbstractContextManager[Any]:
+        """A context that puts the CPU's and this device's random state back as it found them."""
+        devices = [] if self.handle.type == "cpu" else [self.handle]
+        return torch.random.fork_rng(devices, device_type=self.handle.type)
+
     def free_memory(self) -> int | None:
         """Free bytes, or None if the device does not say."""
         try:
@@ -117,6 +122,12 @@ class Device:
         except RuntimeError:  # some Intel GPUs have the call but not the counter
             return None
         return None if free is None else int(free)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # The CPU's allocator, and a driver that loads a kernel, raise it as a plain RuntimeError.
+    said = "out of memory" in str(error) or "can't allocate memory" in str(error)
+    return said or isinstance(error, torch.OutOfMemoryError)
 
 
 def _module_for(device_type: str) -> Any:

@@ -24,10 +24,10 @@ def run(
     op: Op, tensors: Tensors, scalars: Scalars = (), out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Run the op with a verified kernel, or as its eager expression."""
+    if out is not None:
+        check_out(op, tensors, out)
     if torch.compiler.is_dynamo_compiling():
         return _deliver(op, op.eager(*tensors, *scalars), out)
-    if out is not None:
-        _check_out(op, tensors, out)
     plan = choose(op, tensors, scalars, out)
     ledger.record(op.name, plan.decision)
     if plan.runner is None:
@@ -75,13 +75,11 @@ def _unplannable(operands: Tensors, scalars: Scalars) -> str | None:
     for tensor in operands:
         if type(tensor) not in _PLAIN:
             return f"a {type(tensor).__name__} is not a plain tensor"
-        if not _is_strided(tensor):
+        if tensor.layout != torch.strided or tensor.is_nested:
             return "a tensor is sparse or nested"
+        if any(getattr(tensor, "names", ())):
+            return "a tensor has named axes"
     return None
-
-
-def _is_strided(tensor: torch.Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def obstacle() -> str | None:
@@ -93,13 +91,12 @@ def obstacle() -> str | None:
     return None
 
 
-def _check_out(op: Op, tensors: Tensors, out: torch.Tensor) -> None:
+def check_out(op: Op, tensors: Tensors, out: torch.Tensor) -> None:
     if not isinstance(out, torch.Tensor):
         raise TypeError(f"{op.name}: out must be a tensor, not {type(out).__name__}")
-    if not _is_strided(out) or out.is_meta or compat.interception():
-        return  # no memory to compare; eager finishes reading before it writes
+    compiling = torch.compiler.is_dynamo_compiling()  # a traced tensor has no address
     for tensor in tensors:
-        if _is_strided(tensor) and layout.overlap(tensor, out):
+        if tensor is out or (not compiling and layout.overlap(tensor, out)):
             raise ArgumentError(f"{op.name}: out overlaps an input, and inputs are never written")
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from portable_fusions import backends, bits, layout
-from portable_fusions.device import Device
+from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.kernels import launcher
 from portable_fusions.spec import (
     Call,
@@ -105,7 +105,7 @@ def _judge(trial: Trial) -> None:
         _verdicts[signature] = reason = f"{trial.kernel.name} is retired for {dtype}: it {fault}"
         _warn(f"{reason}. Results on {trial.device} are unaffected.")
     except RuntimeError as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         _pauses[signature] = (pause, min(2 * pause + 1, _LONGEST_PAUSE))
         raise short_of_memory from None
@@ -117,11 +117,6 @@ def _warn(message: str) -> None:
     warnings.warn(f"portable_fusions: {message}", RuntimeWarning, stacklevel=2)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    # Loading a kernel reports it as a plain error from the driver.
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-
-
 def check(trial: Trial) -> int:
     """Hold the kernel to eager on the op's probes and then on the call itself.
 
@@ -129,7 +124,8 @@ def check(trial: Trial) -> int:
     """
     with trial.device.entered():
         launcher.check_toolchain(backends.for_device(trial.device).target)
-        probes = trial.op.probes(trial.call.dtype, trial.launch.constants.get("WIDTH"))
+        with torch.autocast("cpu", enabled=False):
+            probes = list(trial.op.probes(trial.call.dtype, trial.launch.constants.get("WIDTH")))
         compared = sum(_compare(_probe(trial, *probe), "probe", record=True) for probe in probes)
         return compared + _compare(trial, "live", record=False)
 
@@ -164,7 +160,7 @@ def _compare(trial: Trial, label: str, *, record: bool) -> int:
     try:
         launcher.Runner(launch, trial.call, trial.device)(out, trial.tensors, trial.scalars)
     except Exception as error:
-        if isinstance(error, ToolchainError) or _is_out_of_memory(error):
+        if isinstance(error, ToolchainError) or is_out_of_memory(error):
             raise
         last_line = str(error).strip().rpartition("\n")[2]
         raise KernelFault(f"failed to run ({type(error).__name__}: {last_line})") from error

@@ -104,10 +104,16 @@ def may_overlap_itself(view: View) -> bool:
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors share a byte. Interleaved column slices of one buffer do not."""
-    first, second = a.untyped_storage(), b.untyped_storage()
-    if not -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes():
+    try:
+        first, second = a.untyped_storage(), b.untyped_storage()
+        if first.device != second.device or first.device.type == "meta":
+            return False
+        start, other_start = first.data_ptr(), second.data_ptr()
+    except (AttributeError, RuntimeError):  # a number, or a tensor with no memory of its own
         return False
-    if a.device != b.device or a.numel() == 0 or b.numel() == 0:
+    if not start or not -second.nbytes() < other_start - start < first.nbytes():
+        return False
+    if a.numel() == 0 or b.numel() == 0:
         return False
     # Walk forward from a's first byte and backward from b's last: they overlap if the walks meet.
     a_steps, b_steps = _byte_steps(a), _byte_steps(b)

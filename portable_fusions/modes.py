@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import torch
+
 NAMES = ("off", "auto", "approximate")
 VARIABLE = "PORTABLE_FUSIONS"
 
@@ -44,7 +46,11 @@ def mode(name: str, *, strict: bool = False) -> Iterator[None]:
     device. ``"approximate"`` would also take inexact ones; there are none, so it acts as
     ``"auto"``. With ``strict``, a call that would run eager raises :class:`FallbackError`.
     """
-    token = _chosen.set(Mode(_checked(name), strict))
+    chosen = Mode(_checked(name), strict)
+    if torch.compiler.is_dynamo_compiling():  # where every op is its eager expression anyway
+        yield
+        return
+    token = _chosen.set(chosen)
     try:
         yield
     finally:

@@ -163,6 +163,16 @@ def test_out_under_torch_compile(randn):
     assert_same_bits(buffer[:, 32:], EAGER[pf.packed_swiglu](x))
 
 
+def test_a_mode_inside_torch_compile_breaks_no_graph(randn):
+    def function(x):
+        with pf.mode("auto", strict=True):
+            return pf.packed_swiglu(x)
+
+    x = randn(4, 64)
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    assert_identical(compiled(x), EAGER[pf.packed_swiglu](x))
+
+
 def test_plans_are_bounded(monkeypatch, randn):
     monkeypatch.setattr(dispatch, "_MOST_KEYS", 4)
     for tokens in range(1, 12):

@@ -105,6 +105,12 @@ def test_verifying_leaves_the_random_state_alone(op, checks, device, randn):
     assert states() == expected
 
 
+def test_probes_are_made_outside_autocast(checks, randn):
+    with torch.autocast("cpu", torch.bfloat16), pf.mode("auto", strict=True):
+        pf.packed_swiglu(randn(4, 64).half())
+    assert len(checks) == 1
+
+
 def failing(kernel, error, times):
     """The kernel, but its first launches raise."""
     errors = [error] * times

@@ -16,7 +16,7 @@ from rich.console import Console
 from portable_fusions import backends, modes, patch, report
 from portable_fusions.cli import display, flux2
 from portable_fusions.cli.common import UsageError, choose_device, describe_device
-from portable_fusions.device import Device
+from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.reporting import describe_chains
 from portable_fusions.spec import DTYPES, dtype_name
 
@@ -71,9 +71,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         denoise = flux2.denoiser(eager, where, **work)
         with modes.mode(mode):
             runs = _race({"eager": eager, "patched": patched}, denoise, where, arguments.rounds)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise UsageError(
-            f"{where} has too little free memory for {name}: try a smaller --size, or flux2-tiny"
+            f"{where} has too little free memory for {name}: "
+            "try a smaller --size or --steps, or flux2-tiny"
         ) from None
 
     summaries = {label: _summary(each, arguments.steps) for label, each in runs.items()}

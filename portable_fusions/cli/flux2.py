@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ def _unknown(name: str, why: str = "unknown model") -> UsageError:
 def check_name(name: str) -> None:
     """Refuse what can be neither a preset, a folder nor a hub id, before anything slow starts."""
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
-    if name not in PRESETS and not is_hub_id and not (name and Path(name).is_dir()):
+    if name not in PRESETS and not is_hub_id and not os.path.isdir(name):
         raise _unknown(name)
 
 
@@ -84,7 +84,10 @@ def _model_class() -> Any:
 def build(name: str, where: Device, dtype: torch.dtype, seed: int) -> Any:
     """A preset with seeded random weights, or a checkpoint's transformer."""
     if name not in PRESETS:
-        return _load(name, dtype).to(where.handle).eval()
+        checkpoint = _load(name, dtype)
+        if missing := [key for key, weight in checkpoint.named_parameters() if weight.is_meta]:
+            raise UsageError(f"{name!r} lacks {len(missing)} weights, such as {missing[0]}")
+        return checkpoint.to(where.handle).eval()
     kind = _model_class()  # imported out here, where tensors are real
     with torch.device("meta"):
         model = kind(**PRESETS[name].config)
@@ -106,7 +109,7 @@ def _load(name: str, dtype: torch.dtype) -> Any:
             if not isinstance(config, dict) or config.get("_class_name") != kind.__name__:
                 raise _unknown(name, f"no {kind.__name__} in")
             return kind.from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             errors.append(str(error).strip().partition("\n")[0])
     raise _unknown(name, f"{' '.join(dict.fromkeys(errors))} Cannot load")
 

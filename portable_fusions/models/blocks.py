@@ -1,4 +1,4 @@
-"""The ``forward`` of a patched block: the rewritten graph where that is safe, else the original."""
+"""The object that stands in for a patched block's ``forward``."""
 
 from __future__ import annotations
 
@@ -10,19 +10,12 @@ from typing import Any
 
 import torch
 
-from portable_fusions import backends, compat, device, dispatch, ledger
-from portable_fusions.models.tracing import NOT_TRACED, TraceError, Tracer
-from portable_fusions.spec import Decision
+from portable_fusions import ledger
+from portable_fusions.models.running import BlockCall
+from portable_fusions.models.tracing import Tracer
 
 # Kept beside the blocks, since a hook library may bury our forward under its own.
 forwards: weakref.WeakKeyDictionary[torch.nn.Module, BlockForward] = weakref.WeakKeyDictionary()
-
-
-def has_own_forward(module: torch.nn.Module) -> bool:
-    """Whether the instance overrides its class's ``forward``, as offloading hooks do."""
-    forward = module.__dict__.get("forward")
-    # A removed hook leaves the class's own method behind, bound.
-    return forward is not None and forward != types.MethodType(type(module).forward, module)
 
 
 class BlockForward:
@@ -56,47 +49,6 @@ class BlockForward:
             return type(block).forward(block, *args, **kwargs)
         token = ledger.owner.set(self.tracer.ledger)
         try:
-            return _run(self.tracer, block, args, kwargs)
+            return BlockCall(self.tracer, block, args, kwargs).run()
         finally:
             ledger.owner.reset(token)
-
-
-def _run(tracer: Tracer, block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    def original(reason: str) -> Any:
-        ledger.record(tracer.name, Decision(None, reason))
-        return type(block).forward(block, *args, **kwargs)
-
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-    if not tensors:
-        return original("it was given no tensor")
-    where = device.of(tensors[0].device)
-    if reason := dispatch.obstacle() or backends.refusal(where) or _objection(block, tensors):
-        return original(reason)
-    try:
-        result = tracer.replay(block, args, kwargs)
-        if result is not NOT_TRACED:
-            return result
-        if tracer.failure is None and not where.is_capturing():
-            return tracer.trace(block, args, kwargs)
-    except TraceError as error:
-        reason = f"tracing failed ({error})"
-    if reason is None:
-        return original(
-            tracer.failure or "not traced before graph capture: make one call outside it first"
-        )
-    # Bad arguments fail in Dynamo too. Give up on tracing only if eager can take them.
-    result = original(reason)
-    tracer.failure = reason
-    return result
-
-
-def _objection(block: torch.nn.Module, tensors: list[torch.Tensor]) -> str | None:
-    """What a trace would not notice, and so must be checked on every call."""
-    if compat.has_global_forward_hooks():
-        return "a global module hook is registered"
-    for module in compat.descendants(block):
-        if compat.has_forward_hooks(module) or has_own_forward(module):
-            return f"a {type(module).__name__} inside it has a hook or a forward of its own"
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors, *block.parameters())):
-        return "gradients are needed: call it under torch.no_grad()"
-    return None

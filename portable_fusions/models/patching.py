@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from portable_fusions.models.blocks import BlockForward, forwards, has_own_forward
+from portable_fusions.models.blocks import BlockForward, forwards
+from portable_fusions.models.running import has_own_forward
 from portable_fusions.models.tracing import Tracer
 
 Model = TypeVar("Model")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import types
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from portable_fusions import compat, rewrite
 from portable_fusions.ledger import Ledger
 
 NOT_TRACED = object()
+_MOST_CONTEXTS = 16
 _serial = itertools.count()
 
 
@@ -22,8 +22,33 @@ class TraceError(Exception):
     """Dynamo gave up on a call. Nothing has run, so the original code can."""
 
 
+class Untrusted(Exception):
+    """A call fits a graph that has not passed its audit. Nothing has run."""
+
+    def __init__(self, graph: Graph, inputs: tuple[Any, ...]) -> None:
+        self.graph = graph
+        self.inputs = inputs
+
+
 class _GraphError(Exception):
     """Carries an error raised by a running graph past the handler for errors in tracing."""
+
+
+class Graph:
+    """A rewritten graph, as Dynamo calls it. ``fault`` is why it may never run."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        self.module = module
+        self.trusted = False
+        self.fault: str | None = None
+
+    def run(self, *inputs: Any) -> Any:
+        if not self.trusted:
+            raise Untrusted(self, inputs)
+        try:
+            return self.module.forward(*inputs)
+        except Exception as error:
+            raise _GraphError(error) from None
 
 
 def _enter(block: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -35,55 +60,55 @@ def _enter(block: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 class Tracer:
-    """The traces and the counts shared by one model's blocks of one class."""
+    """The traces and the counts shared by one model's blocks of one class.
+
+    A ``context`` stands for state that changes what a block does but that Dynamo does not guard.
+    Each has traces of its own.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.ledger: Ledger = Counter()
         self.outcome: rewrite.Outcome | None = None  # of the latest trace
         self.failure: str | None = None  # once set, existing traces still run but none is made
-        # Dynamo files traces, their limit and what it learns of shapes under the code object.
-        # With its own, a tracer shares none of that with other models or the user's compiles.
-        code = _enter.__code__.replace(co_name=f"{name}_{next(_serial)}")
-        self._entry = types.FunctionType(code, _enter.__globals__)
+        self._entries: dict[Hashable, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tracer:
         return Tracer(self.name)
 
-    @functools.cached_property
-    def _replay(self) -> Callable[..., Any]:
-        return compat.without_tracing(self._entry)
-
-    @functools.cached_property
-    def _trace(self) -> Callable[..., Any]:
-        return torch.compile(self._entry, backend=self._backend, fullgraph=True)
-
-    def replay(self, block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    def replay(self, context: Hashable, *call: Any) -> Any:
         """Run a trace that fits this call. Returns ``NOT_TRACED`` if there is none."""
-        return NOT_TRACED if self.outcome is None else _call(self._replay, block, args, kwargs)
+        entry = self._entries.get(context)
+        return NOT_TRACED if entry is None else _sorting_errors(entry[0], *call)
 
-    def trace(self, block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        """Trace this call and run it. Raises :class:`TraceError` if Dynamo cannot."""
-        result = _call(lambda *call: self._trace(*call), block, args, kwargs)
-        if result is NOT_TRACED:
-            raise TraceError("torch.compile is disabled")
-        return result
+    def trace(self, context: Hashable, *call: Any) -> Any:
+        """Trace this call and run it. Returns ``NOT_TRACED`` while Dynamo is switched off."""
+        entry = self._entries.get(context)
+        if entry is None:
+            entry = self._entries.setdefault(context, _sorting_errors(self._new_entry))
+        return _sorting_errors(entry[1], *call)
+
+    def _new_entry(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        if len(self._entries) >= _MOST_CONTEXTS:
+            raise RuntimeError("the code inside the block keeps changing")
+        # Dynamo files traces, their limit and what it learns of shapes under the code object.
+        # With its own, an entry shares none of that with other models or the user's compiles.
+        code = _enter.__code__.replace(co_name=f"{self.name}_{next(_serial)}")
+        function = types.FunctionType(code, _enter.__globals__)
+        tracing = torch.compile(function, backend=self._backend, fullgraph=True)
+        return compat.without_tracing(function), tracing
 
     def _backend(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
         self.outcome = rewrite.rewrite(module)
-
-        def run(*args: Any) -> Any:
-            try:
-                return module.forward(*args)
-            except Exception as error:
-                raise _GraphError(error) from None
-
-        return run
+        graph = Graph(module)
+        return lambda *inputs: graph.run(*inputs)
 
 
-def _call(function: Callable[..., Any], *call: Any) -> Any:
+def _sorting_errors(function: Callable[..., Any], *args: Any) -> Any:
     try:
-        return function(*call)
+        return function(*args)
+    except Untrusted:
+        raise
     except _GraphError as carrier:
         raise carrier.args[0] from None
     except Exception as error:

@@ -37,5 +37,7 @@ def explain(op: Callable[..., torch.Tensor] | str, /, *args: Any, **kwargs: Any)
             bound.apply_defaults()
             scalars = dict(bound.kwargs)
             out = scalars.pop("out", None)
+            if out is not None:
+                dispatch.check_out(record, bound.args, out)
             return dispatch.choose(record, bound.args, tuple(scalars.values()), out).decision
     raise ValueError(f"unknown op {op!r}; valid ops: {', '.join(record.name for record in OPS)}")

@@ -91,7 +91,11 @@ def tensor(name: str) -> Pattern:
 
 
 def number(name: str) -> Pattern:
-    return Name(name, lambda value: type(value) in (int, float))
+    def is_number(value: Any) -> bool:
+        # Dynamo turns a float into an input of the graph once it has seen it change.
+        return type(value) in (int, float) or isinstance(traced_value(value), torch.SymFloat)
+
+    return Name(name, is_number)
 
 
 def silu(x: Pattern) -> Pattern:

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from portable_fusions.compat import traced_value
 from portable_fusions.layout import is_row_major
-from portable_fusions.rewrite.patterns import Match, calls, read_silu
+from portable_fusions.rewrite.patterns import Match, calls, is_real_tensor, read_silu
 from portable_fusions.rewrite.rules import RULES, TELLTALES, Rule
 
 # A fused op reads its operands where the chain ends. Only calls known to write nothing, and to
@@ -57,7 +57,7 @@ def rewrite(module: GraphModule) -> Outcome:
 
 def _objection(match: Match) -> str | None:
     last, *inner = match.steps
-    operands = [value for value in match.names.values() if isinstance(value, Node)]
+    operands = [value for value in match.names.values() if is_real_tensor(value)]
     if any(step in operands or not set(step.users) <= set(match.steps) for step in inner):
         return "an intermediate result is used elsewhere"
 

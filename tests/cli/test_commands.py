@@ -94,6 +94,15 @@ def test_compare_loads_a_folder_and_prints_its_name_as_text(subfolder, run, tmp_
     assert "[red]{size}:smile: (checkpoint weights)" in output
 
 
+@pytest.mark.parametrize(("layers", "message"), [(3, "lacks"), ("x", "Cannot load")])
+def test_a_damaged_checkpoint_is_bad_usage(layers, message, run, tmp_path):
+    cpu = devices.of(torch.device("cpu"))
+    flux2.build("flux2-tiny", cpu, torch.float32, 0).save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "num_layers": layers}))
+    assert message in run("compare", str(tmp_path), status=2).splitlines()[-1]
+
+
 @pytest.mark.parametrize("config", [None, "{", "[]", '{"_class_name": "UNet2DModel"}'])
 def test_a_folder_without_flux2_is_bad_usage(config, run, tmp_path):
     if config:
@@ -105,6 +114,7 @@ def test_a_folder_without_flux2_is_bad_usage(config, run, tmp_path):
     ("argv", "named"),
     [
         (["compare", "flux3"], "flux2-klein-4b, flux2-tiny"),
+        (["compare", "x" * 300], "flux2-tiny"),
         (["compare", "--mode=fast"], "approximate"),
         (["compare", "--dtype=int8"], "bfloat16"),
         (["compare", "--size=100"], "a multiple of 16"),

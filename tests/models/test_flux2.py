@@ -5,6 +5,7 @@ import gc
 import inspect
 import pickle
 import weakref
+from unittest import mock
 
 import diffusers
 import pytest
@@ -15,7 +16,7 @@ from diffusers.models.transformers import transformer_flux2
 import portable_fusions as pf
 from portable_fusions import device as devices
 from portable_fusions.cli import flux2
-from portable_fusions.models import tracing
+from portable_fusions.models import audit, tracing
 from tests.support.checks import DTYPES, assert_identical, assert_same_bits
 
 CHAINS = {
@@ -245,7 +246,8 @@ def test_autocast(model, eager, inputs, device):
     model(**call)
     with torch.autocast(device.type, torch.bfloat16):
         assert_same(model, eager, call)
-    assert "autocast" in str(pf.report(model))
+    fallbacks = [call for call in pf.report(model).to_dict()["calls"] if not call["kernel"]]
+    assert [(call["op"], call["count"]) for call in fallbacks] == [("layer_norm_modulate", 10)]
 
 
 def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
@@ -260,6 +262,97 @@ def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
     assert_same(model, eager, inputs())
     assert counts(model) == (SITES - 2, 0)
     assert "1 left unfused, silu: no rule matches" in str(pf.report(model))
+
+
+def test_diffusers_attention_backend_is_followed(model, eager, inputs):
+    call = inputs()
+    with pf.mode("auto", strict=True):
+        assert_same(model, eager, call)
+        with diffusers.attention_backend("_native_math"):
+            assert_same(model, eager, call)
+        assert_same(model, eager, call)
+
+
+def test_a_class_changed_after_the_first_call_is_followed(model, eager, inputs, monkeypatch):
+    call, forward = inputs(), torch.nn.RMSNorm.forward
+    model(**call)
+    monkeypatch.setattr(torch.nn.RMSNorm, "forward", lambda self, x: forward(self, x) * 2)
+    assert_same(model, eager, call)
+    assert counts(model) == (2 * SITES, 0)
+
+
+def test_a_changed_eps_is_followed(model, eager, inputs):
+    call = inputs()
+    model(**call)
+    for each in (model, eager):
+        each.single_transformer_blocks[0].norm.eps = 0.01
+    assert_same(model, eager, call)
+    assert counts(model) == (2 * SITES, 0)
+
+
+def test_a_submodule_that_the_user_compiled_is_not_bypassed(model, inputs):
+    graphs = []
+    model.transformer_blocks[0].ff.compile(backend=lambda gm, _: graphs.append(gm) or gm)
+    model(**inputs())
+    assert (len(graphs), counts(model)) == (1, (SITES - 10, 1))
+
+
+class Shifty(torch.nn.SiLU):
+    def forward(self, x):
+        return super().forward(x) * (2 if torch.compiler.is_compiling() else 1)
+
+
+class Counting(torch.nn.SiLU):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) * self.calls.add_(1)
+
+
+class Noisy(torch.nn.SiLU):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * torch.rand_like(x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reported"),
+    [
+        (Shifty, "other bits"),
+        (Counting, "writes to its inputs"),
+        (Noisy, f"{3 * (SITES - 1)} fused calls, 0 eager"),
+    ],
+)
+def test_a_trace_is_checked_without_repeating_its_effects(kind, reported, eager, inputs, device):
+    eager.single_transformer_blocks[0].attn.mlp_act_fn.gate_fn = kind().to(device)
+    model, call, results = pf.patch(copy.deepcopy(eager)), inputs(), []
+    for each in (model, eager):
+        torch.manual_seed(0)
+        results.append(torch.cat([each(**call).sample for _ in range(3)]))
+    assert_same_bits(*results)
+    assert getattr(model.single_transformer_blocks[0].attn.mlp_act_fn.gate_fn, "calls", 3) == 3
+    assert reported in str(pf.report(model))
+
+
+def test_a_check_that_runs_out_of_memory_is_made_later(model, eager, inputs, monkeypatch):
+    call = inputs()
+    with monkeypatch.context() as short:
+        short.setattr(audit, "rehearse", mock.Mock(side_effect=torch.OutOfMemoryError))
+        assert_same(model, eager, call)
+    assert_same(model, eager, call)
+    assert counts(model) == (SITES, 4)
+
+
+def test_fusion_returns_when_torch_compile_is_switched_on_again(model, eager, inputs):
+    call = inputs()
+    with torch.compiler.set_stance("force_eager"):
+        assert_same(model, eager, call)
+    assert_same(model, eager, call)
+    assert counts(model) == (SITES, 4)
 
 
 def test_an_untraceable_block_runs_eager_and_is_tried_once(eager, inputs, monkeypatch):
@@ -292,6 +385,7 @@ def test_bad_input_gets_eagers_error_and_costs_nothing_later(model, eager, input
 
 
 def test_an_error_inside_a_graph_is_the_users(model, inputs, use_ladders):
+    model(**inputs())
     use_ladders()
     with pf.mode("auto", strict=True), pytest.raises(pf.FallbackError, match=r"^layer_norm_mod"):
         model(**inputs())

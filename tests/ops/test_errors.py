@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import portable_fusions as pf
 from tests.support.checks import OPS, assert_same_bits
@@ -70,6 +71,24 @@ def test_out_overlapping_an_input(start, randn):
     with pytest.raises(ValueError, match="overlaps an input"):
         pf.packed_swiglu(buffer[:, :16], out=buffer[:, start : start + 8])
     assert_same_bits(buffer, before)
+
+
+def test_overlap_is_refused_on_every_path(randn):
+    class Tagged(torch.Tensor):
+        pass
+
+    gate, up = randn(4, 8), randn(4, 8)
+    before = gate.clone()
+    for attempt in (
+        lambda: pf.swiglu(gate.as_subclass(Tagged), up, out=gate),
+        lambda: pf.explain(pf.swiglu, gate, up, out=gate),
+        lambda: torch.compile(pf.swiglu, backend="eager")(gate, up, out=gate),
+    ):
+        with pytest.raises(ValueError, match="overlaps an input"):
+            attempt()
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match="overlaps an input"):
+        pf.swiglu(gate[:], up, out=gate)
+    assert_same_bits(gate, before)
 
 
 def test_inference_tensor_as_out(randn):
