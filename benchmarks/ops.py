@@ -19,10 +19,13 @@ from portable_fusions.spec import Op, Tensors
 
 SETS, ROUNDS = 8, 31
 CASES = {  # tokens, the result's width, and the unused columns before each row of the input
-    "swiglu": [(4608, 9216, 0)],
+    "swiglu": [(4608, 9216, 0), (4608, 9214, 0)],
     "packed_swiglu": [(4608, 9216, 0), (4608, 9216, 9216), (4096, 9216, 0)],
-    "gated_residual": [(4608, 3072, 0), (4096, 3072, 0)],
-    "layer_norm_modulate": [(4608, 3072, 0), (4096, 3072, 0), (4608, 4096, 0), (4608, 6144, 0)],
+    "gated_residual": [(4608, 3072, 0), (4096, 3072, 0), (4608, 3071, 0)],
+    "layer_norm_modulate": [
+        (4096, 3072, 0),
+        *((4608, w, 0) for w in (3072, 4096, 6144, 16384, 3071)),
+    ],
 }
 GPU = device.available()[0]
 

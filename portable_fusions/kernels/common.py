@@ -15,7 +15,7 @@ from portable_fusions.spec import Unsupported
 class Tuning:
     """What a vendor chooses for a kernel.
 
-    ``block`` is the work of one program: vectors for a pointwise kernel, rows for a reduction.
+    ``block`` is one program's work: 16-byte vectors if pointwise, and rows for a reduction.
     ``round_by_bits`` is for compilers that do not keep a plain cast: see :func:`rounded`.
     """
 

@@ -12,8 +12,10 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
-from portable_fusions.layout import as_rows
-from portable_fusions.spec import Call, Kernel, Launch
+from portable_fusions.layout import WIDEST_ACCESS, as_rows
+from portable_fusions.spec import Call, Kernel, Launch, Unsupported
+
+_HOST_BOUND = 2**21  # elements below which launching takes longer than running
 
 
 @triton.jit
@@ -137,11 +139,19 @@ def planner(source: Any, tuning: Tuning, **constants: Any) -> Callable[[Call], L
         rows = as_rows(call.out, call.inputs, call.dtype.itemsize)
         columns = rows.width // rows.vector
         total = rows.batches * rows.rows * columns
+        access = rows.vector * call.dtype.itemsize
+        # Two bytes at a time, addressing costs more than fusing saves over eager's flat kernels.
+        is_flat = all(
+            (v.shape, v.strides) == (call.out.shape, call.out.strides) for v in call.inputs
+        )
+        if access == 2 and is_flat and total > _HOST_BOUND:
+            raise Unsupported("eager is faster on an odd width or offset: use a multiple of 8")
+        block = tuning.block * min(4, WIDEST_ACCESS // access)  # short accesses need more in flight
         return Launch(
             source,
-            programs=-(-total // tuning.block),
+            programs=-(-total // block),
             numbers=as_int32(total, rows.rows, columns, *rows.strides),
-            constants={**tuning.constants(rows.vector), **constants},
+            constants={**tuning.constants(rows.vector), "BLOCK": block, **constants},
             options=tuning.options,
         )
 

@@ -60,6 +60,10 @@ def test_broadcasting_along_the_row_runs_eager(randn):
     assert_eager(pf.gated_residual, randn(4, 64), randn(4, 1), randn(4, 64), because="broadcast")
 
 
+def test_a_large_flat_call_of_odd_width_is_left_to_eager(randn):
+    assert_eager(pf.swiglu, randn(4096, 1023), randn(4096, 1023), because="eager is faster")
+
+
 def test_x_may_be_the_operand_that_broadcasts(randn):
     assert_fused(pf.layer_norm_modulate, randn(1, 5, 512), randn(3, 1, 512), randn(512))
 
