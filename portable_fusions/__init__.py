@@ -5,7 +5,11 @@ The names below are the whole public interface; the submodules are internal.
 
 from portable_fusions.models.patching import patch, unpatch
 from portable_fusions.modes import mode
-from portable_fusions.ops import explain, gated_residual, layer_norm_modulate, packed_swiglu, swiglu
+from portable_fusions.ops import explain
+from portable_fusions.ops.layer_norm import layer_norm_modulate
+from portable_fusions.ops.residual import gated_residual
+from portable_fusions.ops.rms_norm import rms_norm_rope
+from portable_fusions.ops.swiglu import packed_swiglu, swiglu
 from portable_fusions.reporting import report
 from portable_fusions.spec import Decision, FallbackError
 
@@ -21,6 +25,7 @@ __all__ = [
     "packed_swiglu",
     "patch",
     "report",
+    "rms_norm_rope",
     "swiglu",
     "unpatch",
 ]

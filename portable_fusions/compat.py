@@ -25,8 +25,17 @@ _function_mode_at = _find("_C._get_function_stack_at")
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing"))
 _tensor_guard = _find("_C._dynamo.guards.TensorGuards")
+_fused_rms_norm = _find("_fused_rms_norm")
 _forward_ad = torch.autograd.forward_ad
 _module_globals = vars(torch.nn.modules.module)
+
+# Without it, as in torch 2.8, eager's RMSNorm is a chain of ops that no one-pass kernel mirrors.
+HAS_FUSED_RMS_NORM = _fused_rms_norm is not None and torch.__version__ >= "2.9"
+
+
+def rms_norm_rstd(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """The fp32 factor by which eager's fused RMSNorm scales each row."""
+    return _fused_rms_norm(x, x.shape[-1:], weight, eps)[1]  # type: ignore[no-any-return]
 
 
 def interception() -> str | None:
@@ -91,7 +100,16 @@ def _facts(t: torch.Tensor) -> tuple[Any, ...]:
     autocast = torch.amp.is_autocast_available(t.device.type) and torch.is_autocast_enabled(
         t.device.type
     )
-    return t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), autocast
+    return (
+        t.shape,
+        t.stride(),
+        t.dtype,
+        t.device,
+        t.requires_grad,
+        t.is_neg(),
+        t.is_conj(),
+        autocast,
+    )
 
 
 def runs_more_than_forward(module: torch.nn.Module) -> bool:
@@ -132,3 +150,21 @@ def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
 def traced_value(node: Any) -> Any:
     """The fake value that Dynamo recorded for an FX node, or None."""
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
+
+
+def set_traced_value(node: torch.fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def always_equal(a: Any, b: Any) -> bool:
+    """Whether two traced sizes are equal whatever their symbols stand for. This adds no guard."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    known = _find("fx.experimental.symbolic_shapes.statically_known_true", bool)
+    return known(a == b)  # type: ignore[no-any-return]
+
+
+def present_size(size: Any) -> int:
+    """A traced size as it is in this call, or 1 if torch does not say. This adds no guard."""
+    hint = size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", None)
+    return hint if isinstance(hint, int) else 1

@@ -110,10 +110,27 @@ class Device:
             event.record()
         return event
 
+    def replayable(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        """A function that queues the work again: from a captured graph, if the device has them."""
+        kind = getattr(self._module, f"{self.handle.type.upper()}Graph", None)
+        if kind is None:
+            return work
+        graph = kind()
+        with self.entered(), self._module.graph(graph):
+            results = work()
+        return lambda: (graph.replay(), results)  # the results' memory must stay theirs
+
     def random_state_kept(self) -> AbstractContextManager[Any]:
         """A context that puts the CPU's and this device's random state back as it found them."""
         devices = [] if self.handle.type == "cpu" else [self.handle]
         return torch.random.fork_rng(devices, device_type=self.handle.type)
+
+    def reset_peak_memory(self) -> None:
+        self._call("reset_peak_memory_stats", self.handle)
+
+    def peak_memory(self) -> int | None:
+        """The most bytes held in tensors since the reset, or None if the device does not say."""
+        return self._call("max_memory_allocated", self.handle)  # type: ignore[no-any-return]
 
     def free_memory(self) -> int | None:
         """Free bytes, or None if the device does not say."""

@@ -9,9 +9,8 @@ import torch
 
 from portable_fusions import compat, layout, ledger, modes, planning
 from portable_fusions.planning import Plan
-from portable_fusions.spec import ArgumentError, Op, Scalars, Tensors
+from portable_fusions.spec import PLAIN, ArgumentError, Op, Scalars, Tensors
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # A forgotten plan costs some arithmetic to rebuild, never a compile or a check.
 _MOST_KEYS, _MOST_PLANS_PER_KEY = 512, 16
 
@@ -23,18 +22,24 @@ _plans: dict[tuple[Any, ...], tuple[tuple[_Guards, Plan], ...]] = {}
 def run(
     op: Op, tensors: Tensors, scalars: Scalars = (), out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Run the op with a verified kernel, or as its eager expression."""
+    """Run the op with a verified kernel, or as its eager expression.
+
+    An op with several results gives a tuple of them, which only rewritten graphs ever see.
+    """
     if out is not None:
         check_out(op, tensors, out)
     if torch.compiler.is_dynamo_compiling():
         return _deliver(op, op.eager(*tensors, *scalars), out)
     plan = choose(op, tensors, scalars, out)
+    if plan.runner is None and op.apart:
+        return op.apart(*tensors, *scalars)  # type: ignore[no-any-return]
     ledger.record(op.name, plan.decision)
     if plan.runner is None:
         return _deliver(op, op.eager(*tensors, *scalars), out)
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    return plan.runner(out, tensors, scalars)
+    if out is None:
+        return plan.runner(None, tensors, scalars)
+    torch.autograd.graph.increment_version(out)
+    return plan.runner((out,), tensors, scalars)
 
 
 def choose(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Plan:
@@ -43,11 +48,11 @@ def choose(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None)
         return planning.eager(reason)
     operands = tensors
     if out is not None:
-        if type(out) in _PLAIN and out.is_inference() and not torch.is_inference_mode_enabled():
+        if type(out) in PLAIN and out.is_inference() and not torch.is_inference_mode_enabled():
             return planning.eager("out is an inference tensor, outside inference mode")
         operands = (*tensors, out)
     first = tensors[0]
-    shape = first.shape if type(first) in _PLAIN and not first.is_nested else None
+    shape = first.shape if type(first) in PLAIN and not first.is_nested else None
     key = (op, shape, out is None, torch.is_grad_enabled(), *map(type, scalars))
     known = _plans.get(key, ())
     for guards, plan in known:
@@ -73,7 +78,7 @@ def _unplannable(operands: Tensors, scalars: Scalars) -> str | None:
         if type(scalar) not in (float, int):
             return f"a {type(scalar).__name__} stands where a float is expected"
     for tensor in operands:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in PLAIN:
             return f"a {type(tensor).__name__} is not a plain tensor"
         if tensor.layout != torch.strided or tensor.is_nested:
             return "a tensor is sparse or nested"

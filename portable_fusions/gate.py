@@ -42,7 +42,7 @@ class Signature(NamedTuple):
     op: Op
     kernel: Kernel
     device: Device
-    dtype: torch.dtype
+    dtypes: tuple[torch.dtype, ...]
     constants: tuple[tuple[str, Any], ...]
 
 
@@ -61,7 +61,8 @@ class Trial:
     @property
     def signature(self) -> Signature:
         constants = tuple(self.launch.constants.items())
-        return Signature(self.op, self.kernel, self.device, self.call.dtype, constants)
+        dtypes = tuple(view.dtype for view in self.call.inputs)
+        return Signature(self.op, self.kernel, self.device, dtypes, constants)
 
 
 _lock = threading.RLock()
@@ -101,7 +102,7 @@ def _judge(trial: Trial) -> None:
         _warn(f"running eager on {trial.device}: {error}")
         raise Unsupported(str(error)) from None
     except KernelFault as fault:
-        dtype = dtype_name(signature.dtype)
+        dtype = dtype_name(trial.call.out.dtype)
         _verdicts[signature] = reason = f"{trial.kernel.name} is retired for {dtype}: it {fault}"
         _warn(f"{reason}. Results on {trial.device} are unaffected.")
     except RuntimeError as error:
@@ -125,20 +126,22 @@ def check(trial: Trial) -> int:
     with trial.device.entered():
         launcher.check_toolchain(backends.for_device(trial.device).target)
         with torch.autocast("cpu", enabled=False):
-            probes = list(trial.op.probes(trial.call.dtype, trial.launch.constants.get("WIDTH")))
+            width = trial.launch.constants.get("WIDTH")
+            probes = list(trial.op.probes(trial.call.out.dtype, width))
         compared = sum(_compare(_probe(trial, *probe), "probe", record=True) for probe in probes)
         return compared + _compare(trial, "live", record=False)
 
 
 def _probe(live: Trial, tensors: Tensors, scalars: Scalars) -> Trial:
     """A trial of the live call's very binary on other data, writing into a column slice."""
-    tensors = tuple(tensor.to(live.device.handle) for tensor in tensors)
+    dtypes = live.signature.dtypes
+    tensors = tuple(t.to(live.device.handle, d) for t, d in zip(tensors, dtypes, strict=True))
     *outer, width = shape = live.op.shape(*(tuple(tensor.shape) for tensor in tensors))
-    dtype = live.call.dtype
+    dtype = live.call.out.dtype
     # Probes are fully aligned, so claiming less for the output selects the live alignment class.
     alignment = live.launch.constants["VECTOR"] * dtype.itemsize
-    out = View(shape, layout.dense((*outer, width + 8)).strides, alignment)
-    call = Call(dtype, out, tuple(map(layout.view_of, tensors)))
+    out = View(shape, layout.dense((*outer, width + 8), dtype).strides, dtype, alignment)
+    call = Call(out, tuple(map(layout.view_of, tensors)), live.op.results)
     probe = Trial(live.op, live.kernel, live.device, call, live.kernel.plan(call), tensors, scalars)
     if probe.signature != live.signature:
         raise KernelFault("cannot be probed with the code that this call needs")
@@ -146,28 +149,29 @@ def _probe(live: Trial, tensors: Tensors, scalars: Scalars) -> Trial:
 
 
 def _compare(trial: Trial, label: str, *, record: bool) -> int:
-    op, launch = trial.op, trial.launch
-    expected = op.eager(*trial.tensors, *trial.scalars)
-    if (expected.shape, expected.dtype) != (trial.call.out.shape, trial.call.dtype):
+    op, launch, view = trial.op, trial.launch, trial.call.out
+    expected = op.expected(trial.tensors, trial.scalars)
+    if any((each.shape, each.dtype) != (view.shape, view.dtype) for each in expected):
         raise KernelFault("would return another shape or dtype than eager")
-    out = _spoiled(expected, trial.call.out.strides)
-    pairs = {f"{label} outputs": (out, expected)}
+    outs = tuple(_spoiled(each, view.strides) for each in expected)
+    pairs = [("outputs", *pair) for pair in zip(outs, expected, strict=True)]
     if record and trial.kernel.recording and op.statistics:
         statistics = op.statistics(*trial.tensors, *trial.scalars)
         recorded = _spoiled(statistics, statistics.stride())
         launch = trial.kernel.recording(launch, recorded)
-        pairs[f"{label} statistics"] = (recorded, statistics)
+        pairs.append(("statistics", recorded, statistics))
     try:
-        launcher.Runner(launch, trial.call, trial.device)(out, trial.tensors, trial.scalars)
+        launcher.Runner(launch, trial.call, trial.device)(outs, trial.tensors, trial.scalars)
     except Exception as error:
         if isinstance(error, ToolchainError) or is_out_of_memory(error):
             raise
         last_line = str(error).strip().rpartition("\n")[2]
         raise KernelFault(f"failed to run ({type(error).__name__}: {last_line})") from error
-    for what, (ours, eagers) in pairs.items():
+    for what, ours, eagers in pairs:
         if differing := bits.count_differences(ours, eagers):
-            raise KernelFault(f"differs from eager in {differing:,} of {ours.numel():,} {what}")
-    return sum(ours.numel() for ours, _ in pairs.values())
+            share = f"{differing:,} of {ours.numel():,}"
+            raise KernelFault(f"differs from eager in {share} {label} {what}")
+    return sum(ours.numel() for _, ours, _ in pairs)
 
 
 def _spoiled(expected: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -17,12 +17,13 @@ NOT_DENSE = "rows are not dense: make the last axis contiguous"
 
 
 def view_of(tensor: torch.Tensor) -> View:
-    return View(tuple(tensor.shape), tensor.stride(), math.gcd(tensor.data_ptr(), WIDEST_ACCESS))
+    alignment = math.gcd(tensor.data_ptr(), WIDEST_ACCESS)
+    return View(tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment)
 
 
-def dense(shape: Shape) -> View:
+def dense(shape: Shape, dtype: torch.dtype) -> View:
     """The view of a newly allocated contiguous tensor."""
-    return View(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return View(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -48,21 +49,24 @@ def is_row_major(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
 
 @dataclass(frozen=True)
 class Rows:
-    """Tensors seen as ``[batches, rows, width]`` with dense rows.
+    """Tensors seen as ``[*outer, width]`` with dense rows.
 
     ``vector`` is the most elements that one aligned access can move in all of them. ``strides``
-    holds each tensor's batch stride and row stride in turn, counted in vectors.
+    holds each tensor's outer strides in turn, counted in vectors.
     """
 
-    batches: int
-    rows: int
+    outer: Shape
     width: int
     vector: int
     strides: tuple[int, ...]
 
+    @property
+    def count(self) -> int:
+        return math.prod(self.outer)
 
-def as_rows(out: View, inputs: Sequence[View], itemsize: int) -> Rows:
-    """Reduce the outer axes to two, merging neighbours only where every tensor allows it."""
+
+def as_rows(out: View, inputs: Sequence[View], depth: int = 2) -> Rows:
+    """Reduce the outer axes to ``depth``, merging neighbours only where every tensor allows it."""
     views = (out, *inputs)
     *outer, width = out.shape
     for view in views:
@@ -70,6 +74,8 @@ def as_rows(out: View, inputs: Sequence[View], itemsize: int) -> Rows:
             raise Unsupported("an operand is broadcast along the last axis")
         if view.shape and view.shape[-1] > 1 and view.strides[-1] != 1:
             raise Unsupported(NOT_DENSE)
+        if view.alignment < view.dtype.itemsize:
+            raise Unsupported("a tensor is not aligned to its own dtype")
 
     axes: list[tuple[int, list[int]]] = []  # innermost first: a size, and each tensor's stride
     for axis, size in enumerate(reversed(outer), start=2):
@@ -80,16 +86,16 @@ def as_rows(out: View, inputs: Sequence[View], itemsize: int) -> Rows:
             axes[-1] = (axes[-1][0] * size, axes[-1][1])
         else:
             axes.append((size, steps))
-    if len(axes) > 2:
-        raise Unsupported("more than two outer axes are strided or broadcast independently")
-    (rows, row_steps), (batches, batch_steps) = axes + [(1, [0] * len(views))] * (2 - len(axes))
+    if len(axes) > depth:
+        raise Unsupported(f"more than {depth} outer axes are strided or broadcast independently")
+    padded = [(1, [0] * len(views))] * (depth - len(axes)) + axes[::-1]
 
-    strides = [step for pair in zip(batch_steps, row_steps, strict=True) for step in pair]
-    alignment = min(view.alignment for view in views)
-    if alignment < itemsize:
-        raise Unsupported("a tensor is not aligned to its own dtype")
-    vector = math.gcd(alignment // itemsize, width, *strides)
-    return Rows(batches, rows, width, vector, tuple(step // vector for step in strides))
+    strides = [steps[position] for position in range(len(views)) for _, steps in padded]
+    # A wider dtype than the result's takes several accesses to a vector, each of the widest kind.
+    limits = [v.alignment // v.dtype.itemsize for v in views if v.alignment < WIDEST_ACCESS]
+    vector = math.gcd(WIDEST_ACCESS // out.dtype.itemsize, *limits, width, *strides)
+    sizes = tuple(size for size, _ in padded)
+    return Rows(sizes, width, vector, tuple(step // vector for step in strides))
 
 
 def may_overlap_itself(view: View) -> bool:

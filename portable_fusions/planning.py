@@ -57,12 +57,14 @@ def plan(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -
         if refusals:
             reason = f"{'; '.join(refusals)}: using {kernel.name}"
         return Plan(Decision(kernel.name, reason), Runner(launch, call, where), final)
-    return eager("; ".join(refusals) or f"{where.vendor} has no kernel for this op", final=final)
+    reason = "; ".join(refusals) or f"{where.vendor} has no kernel for this op"
+    return eager(f"{reason}: its parts run apart" if op.apart else reason, final=final)
 
 
 def describe(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Call:
     """The call as kernels see it. Raises :class:`Unsupported` for what no kernel can take."""
     _check_operands(op, tensors if out is None else (*tensors, out))
+    dtype = tensors[0].dtype
     inputs = tuple(map(layout.view_of, tensors))
     shape = op.shape(*(view.shape for view in inputs))
     if not shape or 0 in shape:
@@ -71,27 +73,37 @@ def describe(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | Non
         result = layout.view_of(out)
         if result.shape != shape or layout.may_overlap_itself(result):
             raise Unsupported("out has another shape than the result, or may overlap itself")
-    elif all(layout.is_row_major(view.shape, view.strides) for view in inputs):
-        result = layout.dense(shape)
+    elif _gives_plain_strides(tensors[0], inputs):
+        result = layout.dense(shape, dtype)
     elif any(view.strides[-1] > 1 and view.shape[-1] > 1 for view in inputs if view.shape):
         raise Unsupported(layout.NOT_DENSE)
     else:
-        # The result's strides are part of the contract. For permuted axes, only eager knows them.
-        result = View(shape, op.eager(*tensors, *scalars).stride())
-    return Call(tensors[0].dtype, result, inputs)
+        # The result's strides are part of the contract. For odd layouts, only eager knows them.
+        strides = {each.stride() for each in op.expected(tensors, scalars)}
+        if len(strides) > 1:
+            raise Unsupported("the results would be laid out differently")
+        result = View(shape, strides.pop(), dtype)
+    return Call(result, inputs, op.results)
+
+
+def _gives_plain_strides(first: torch.Tensor, inputs: tuple[View, ...]) -> bool:
+    # An axis of size one can have any stride in a contiguous tensor, and empty_like keeps it.
+    if first.is_contiguous() and first.stride() != layout.dense(first.shape, first.dtype).strides:
+        return False
+    return all(layout.is_row_major(view.shape, view.strides) for view in inputs)
 
 
 def _check_operands(op: Op, operands: Tensors) -> None:
     dtype, where = operands[0].dtype, operands[0].device
     if any(tensor.device != where for tensor in operands):
         raise Unsupported("the tensors are on different devices")
-    if any(tensor.dtype != dtype for tensor in operands):
+    if not op.takes([tensor.dtype for tensor in operands]):
         raise Unsupported("the tensors have different dtypes")
     if dtype not in DTYPES:
         raise Unsupported(f"no kernel for {dtype_name(dtype)}: use bfloat16, float16 or float32")
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
         raise Unsupported("gradients are needed: call it under torch.no_grad()")
-    if any(tensor.is_neg() for tensor in operands):
-        raise Unsupported("a tensor is a lazily negated view")
+    if any(tensor.is_neg() or tensor.is_conj() for tensor in operands):
+        raise Unsupported("a tensor is a lazily negated or conjugated view")
     if op.autocasts_to_fp32 and dtype != torch.float32 and torch.is_autocast_enabled(where.type):
         raise Unsupported("autocast runs this op in float32")

@@ -42,7 +42,7 @@ class Report:
             lines.append(f"  {call['count']:>6} x {call['op']}: {how} ({call['reason']})")
         for block in data["blocks"]:
             lines.append(f"{block['instances']} x {block['block']}: {describe_chains(block)}")
-            lines += [f"  {note}" for note in block["notes"]]
+            lines += [f"  {note}" for note in describe_rest(block)]
         return "\n".join(lines)
 
 
@@ -50,6 +50,11 @@ def describe_chains(block: dict[str, Any]) -> str:
     if block["chains"] is None:
         return "not traced"
     return ", ".join(f"{n} {op}" for op, n in block["chains"].items()) or "no chain matched"
+
+
+def describe_rest(block: dict[str, Any]) -> list[str]:
+    largest = ", ".join(block["largest_unfused"])
+    return [*block["notes"], *([f"largest chain left unfused: {largest}"] if largest else [])]
 
 
 def report(model: Any = None) -> Report:
@@ -73,5 +78,6 @@ def _block(tracer: Tracer, installed: list[bool]) -> dict[str, Any]:
         "block": tracer.name,
         "instances": len(installed),
         "chains": tracer.outcome and dict(outcome.chains),
+        "largest_unfused": outcome.largest_unfused,
         "notes": notes,
     }

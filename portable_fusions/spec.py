@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,12 @@ import torch
 from portable_fusions.device import Device
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Shape = tuple[int, ...]
 Tensors = tuple[torch.Tensor, ...]
 Scalars = tuple[float, ...]
+Arguments = tuple[Tensors, Scalars]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -46,10 +48,11 @@ class Decision:
 
 
 class View(NamedTuple):
-    """A tensor's geometry. ``alignment`` is that of its first element, in bytes, up to 16."""
+    """A tensor without its data. ``alignment`` is its first element's, in bytes, up to 16."""
 
     shape: Shape
     strides: Shape
+    dtype: torch.dtype
     alignment: int = 16
 
 
@@ -57,16 +60,16 @@ class View(NamedTuple):
 class Call:
     """All that a kernel needs to know to plan a call: no tensors, no data."""
 
-    dtype: torch.dtype
     out: View
     inputs: tuple[View, ...]
+    results: int = 1  # each laid out like ``out``
 
 
 @dataclass(frozen=True)
 class Launch:
-    """How to run one call. The kernel takes ``out, *tensors, *scalars, *numbers, **constants``.
+    """How to run one call. The kernel takes ``*outs, *tensors, *scalars, *numbers, *constants``.
 
-    The compiled code depends on the dtype, ``constants`` and ``options`` alone. Among the
+    The compiled code depends on the dtypes, ``constants`` and ``options`` alone. Among the
     constants, ``VECTOR`` is the alignment class in elements and ``WIDTH``, if any, the row width.
     ``prepare`` turns the op's tensors and scalars into the kernel's, where they differ.
     """
@@ -76,7 +79,7 @@ class Launch:
     numbers: tuple[int, ...]
     constants: Mapping[str, Any]
     options: Mapping[str, Any]
-    prepare: Callable[[Tensors, Scalars], tuple[Tensors, Scalars]] | None = None
+    prepare: Callable[[Tensors, Scalars], Arguments] | None = None
 
 
 @dataclass(frozen=True)
@@ -116,12 +119,28 @@ class Op:
     ``eager`` takes the tensors, then the scalars, and ``shape`` the tensors' shapes.
     ``probes(dtype, width)`` yields CPU arguments built to expose a wrong kernel, and
     ``example(make, tokens, width)`` builds a typical call from ``make(*shape)``.
+
+    Operands have the first one's dtype, unless ``own_dtypes`` lists others for their position. An
+    op with several ``results`` returns a tuple. One that only joins other ops has ``apart``, which
+    runs those where it has no kernel itself.
     """
 
     name: str
-    eager: Callable[..., torch.Tensor]
+    eager: Callable[..., Any]
     shape: Callable[..., Shape]
-    probes: Callable[[torch.dtype, int | None], Iterator[tuple[Tensors, Scalars]]]
-    example: Callable[[Callable[..., torch.Tensor], int, int], tuple[Tensors, Scalars]]
+    probes: Callable[[torch.dtype, int | None], Iterator[Arguments]]
+    example: Callable[[Callable[..., torch.Tensor], int, int], Arguments]
     statistics: Callable[..., torch.Tensor] | None = None
     autocasts_to_fp32: bool = False
+    own_dtypes: Mapping[int, tuple[torch.dtype, ...]] = field(default_factory=dict)
+    results: int = 1
+    apart: Callable[..., Any] | None = None
+
+    def takes(self, dtypes: Sequence[torch.dtype]) -> bool:
+        """Whether kernels take operands of these dtypes, which the result's may follow."""
+        return all(d in self.own_dtypes.get(i, dtypes[:1]) for i, d in enumerate(dtypes))
+
+    def expected(self, tensors: Tensors, scalars: Scalars) -> Tensors:
+        """Eager's results, as a tuple even if there is one."""
+        result = self.eager(*tensors, *scalars)
+        return tuple(result) if self.results > 1 else (result,)

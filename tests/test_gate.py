@@ -69,7 +69,9 @@ def test_the_first_live_call_is_checked_too(use_ladders, randn):
 def test_another_summation_order_gives_way_to_two_passes(
     threads, lanes, use_ladders, default_backend, randn
 ):
-    wrong = layer_norm.one_pass(Tuning(8, 4, False), threads=threads, lanes=lanes)
+    wrong = layer_norm.one_pass(
+        "layer_norm_modulate", Tuning(8, 4, False), threads=threads, lanes=lanes
+    )
     use_ladders(layer_norm_modulate=(wrong, default_backend.ladders["layer_norm_modulate"][-1]))
     args = arguments(pf.layer_norm_modulate, randn, 1, 1024)
     with pytest.warns(RuntimeWarning, match="one_pass is retired .* probe"):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from portable_fusions import compat
 from portable_fusions.backends import portable
 from portable_fusions.device import Device
-from portable_fusions.kernels import layer_norm, pointwise
+from portable_fusions.kernels import heads, layer_norm, pointwise
 from portable_fusions.kernels.common import Tuning
 from portable_fusions.spec import Backend, Kernel
 
@@ -19,12 +20,20 @@ def refusal(device: Device) -> str | None:
 
 
 def ladders(flat: Tuning = POINTWISE, rowwise: Tuning = ROWWISE) -> dict[str, tuple[Kernel, ...]]:
-    return portable.ladders(
-        flat,
-        swiglu=(pointwise.quick_silu(pointwise.swiglu, flat),),
-        packed_swiglu=(pointwise.quick_silu(pointwise.packed_swiglu, flat),),
-        layer_norm_modulate=(layer_norm.one_pass(rowwise, threads=128, lanes=32),),
-    )
+    order = {"threads": 128, "lanes": 32}  # of eager's LayerNorm and its fused RMSNorm
+    own = [
+        pointwise.quick_silu(pointwise.swiglu, flat),
+        pointwise.quick_silu(pointwise.packed_swiglu, flat),
+        layer_norm.one_pass("layer_norm_modulate", rowwise, **order),
+        layer_norm.one_pass("layer_norm_modulate_fp32", rowwise, **order),
+        layer_norm.one_pass("residual_layer_norm_modulate", rowwise, **order),
+    ]
+    if compat.HAS_FUSED_RMS_NORM:
+        own += [
+            heads.one_pass("rms_norm", flat, "none", **order),
+            heads.one_pass("rms_norm_rope", flat, "full", **order),
+        ]
+    return portable.ladders(flat, *own)
 
 
 BACKEND = Backend(target="cuda", ladders=ladders(), refusal=refusal)

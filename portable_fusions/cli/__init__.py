@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from portable_fusions import __version__, modes
-from portable_fusions.cli import compare, info, verify
+from portable_fusions.cli import bench, compare, info, verify
 from portable_fusions.cli.common import UsageError, versions
 from portable_fusions.cli.display import console
 
 SCHEMA_VERSION = 1
-COMMANDS = {"info": info, "verify": verify, "compare": compare}
+COMMANDS = {"info": info, "verify": verify, "compare": compare, "bench": bench}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,21 +1,47 @@
-"""What the commands share: choosing a device, describing the machine, and sample data."""
+"""What the commands share: arguments, devices, a description of the machine, and sample data."""
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from portable_fusions import __version__, backends, device
-from portable_fusions.device import Device
+from portable_fusions.device import Device, is_out_of_memory
+from portable_fusions.spec import DTYPES, dtype_name
+
+DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}
 
 
 class UsageError(Exception):
     """The command cannot run as asked. The message is shown as one line."""
+
+
+def whole_number(least: int, step: int = 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 2**63 or int(text) % step:
+            kind = "a whole number" if step == 1 else f"a multiple of {step}"
+            raise argparse.ArgumentTypeError(f"expected {kind} from {least} up, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+@contextlib.contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    """Turn running out of memory into bad usage."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error) or "overflow" in str(error):
+            raise UsageError(advice) from None
+        raise
 
 
 def choose_device(name: str | None) -> Device:
@@ -49,6 +75,7 @@ def versions() -> dict[str, str | None]:
         "xpu": getattr(torch.version, "xpu", None),
         "triton": getattr(sys.modules.get("triton"), "__version__", None),
         "diffusers": _installed("diffusers"),
+        "liger_kernel": _installed("liger-kernel"),
     }
 
 

@@ -3,132 +3,152 @@
 from __future__ import annotations
 
 import argparse
-import copy
+import dataclasses
+import functools
 import hashlib
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from rich.console import Console
 
-from portable_fusions import backends, modes, patch, report
-from portable_fusions.cli import display, flux2
-from portable_fusions.cli.common import UsageError, choose_device, describe_device
-from portable_fusions.device import Device, is_out_of_memory
-from portable_fusions.reporting import describe_chains
-from portable_fusions.spec import DTYPES, dtype_name
+from portable_fusions import backends, bits, modes, report
+from portable_fusions.cli import cold, common, display, loading, timing
+from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, whole_number
+from portable_fusions.cli.families import PIXELS_PER_TOKEN
+from portable_fusions.cli.presets import PRESETS
+from portable_fusions.cli.workload import Job, Workload
+from portable_fusions.device import is_out_of_memory
+from portable_fusions.reporting import describe_chains, describe_rest
 
 DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
-_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
-
-
-def _whole_number(least: int, step: int = 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) < 2**63 or int(text) % step:
-            kind = "a whole number" if step == 1 else f"a multiple of {step}"
-            raise argparse.ArgumentTypeError(f"expected {kind} from {least} up, not {text!r}")
-        return int(text)
-
-    return parse
+_CONTENDERS = ("eager", "patched", "inductor")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, pixels = parser.add_argument, flux2.PIXELS_PER_TOKEN
+    add, pixels = parser.add_argument, PIXELS_PER_TOKEN
     add(
         "model",
         nargs="?",
         metavar="MODEL",
-        help=f"a preset with seeded random weights ({', '.join(flux2.PRESETS)}), or a FLUX.2 "
-        "checkpoint's folder or hub id (default: the largest preset that the device can hold)",
+        help=f"a preset with seeded random weights ({', '.join(PRESETS)}), or a checkpoint's "
+        "folder or hub id (default: flux2-klein-4b if the device can hold it, else flux2-tiny)",
     )
-    add("--size", type=_whole_number(pixels, pixels), help="image side (1024; flux2-tiny: 64)")
-    add("--steps", type=_whole_number(1), default=4, help="denoising steps (4)")
-    add("--rounds", type=_whole_number(1), default=3, help="timed A-B-B-A rounds (3)")
-    add("--seed", type=_whole_number(0), default=0, help="for weights, noise and prompt (0)")
-    add("--dtype", choices=_DTYPES, default="bfloat16", help="of the weights (bfloat16)")
+    add("--size", type=whole_number(pixels, pixels), help="image side (1024; Wan: 640; tiny: 64)")
+    add("--frames", type=whole_number(1), help="of a video (81; tiny: 5)")
+    add("--blocks", type=whole_number(1), help="keep only this many blocks of each kind")
+    add("--steps", type=whole_number(1), default=4, help="denoising steps (4)")
+    add("--rounds", type=whole_number(1), default=3, help="timed A-B-B-A rounds (3)")
+    add("--seed", type=whole_number(0), default=0, help="for weights, noise and prompt (0)")
+    add("--dtype", choices=DTYPES_BY_NAME, default="bfloat16", help="of the weights (bfloat16)")
     add("--mode", choices=modes.NAMES, help=f"for the patched model ({modes.VARIABLE}, or auto)")
+    add("--inductor", action="store_true", help="also run torch.compile on each repeated block")
+    add("--cold", action="store_true", help="time first calls in new processes, with empty caches")
+    add("--profile", action="store_true", help="time kernels outside matmul and attention")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    where, dtype = choose_device(arguments.device), _DTYPES[arguments.dtype]
-    name = flux2.largest_preset(where, dtype) if arguments.model is None else arguments.model
-    flux2.check_name(name)
-    preset = flux2.PRESETS.get(name, flux2.CHECKPOINT)
-    work = {
-        "size": arguments.size or preset.size,
-        "text_tokens": preset.text_tokens,
-        "steps": arguments.steps,
-        "seed": arguments.seed,
+    where, name = common.choose_device(arguments.device), arguments.model
+    if name is None:
+        name = loading.default_preset(where, DTYPES_BY_NAME[arguments.dtype])
+    loading.check_name(name)
+    options = {
+        key: getattr(arguments, key) for key in ("dtype", "seed", "blocks", "size", "frames")
     }
-    mode = arguments.mode or modes.current().name
-    try:
-        for _ in display.progress([name], f"Preparing {name} on {where}"):
-            eager = flux2.build(name, where, dtype, arguments.seed)
-        # The twin shares every weight, so that eager is a model that was never patched.
-        patched = patch(copy.deepcopy(eager, {id(p): p for p in eager.parameters()}))
-        denoise = flux2.denoiser(eager, where, **work)
-        with modes.mode(mode):
-            runs = _race({"eager": eager, "patched": patched}, denoise, where, arguments.rounds)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UsageError(
-            f"{where} has too little free memory for {name}: "
-            "try a smaller --size or --steps, or flux2-tiny"
-        ) from None
+    job, mode = Job(name, str(where), **options), arguments.mode or modes.current().name
+    labels = _CONTENDERS if arguments.inductor else _CONTENDERS[:2]
+    cold_seconds = {}
+    if arguments.cold:  # before this process takes the device's memory
+        for label in display.progress(labels, "Timing first calls with empty caches"):
+            cold_seconds[label] = cold.first_call_seconds(job, label, mode)
 
-    summaries = {label: _summary(each, arguments.steps) for label, each in runs.items()}
-    identical = len({run["sha256"] for each in runs.values() for run in each}) == 1
-    finite = all(run["finite"] for run in runs["eager"])
+    advice = f"{where} has too little free memory for {name}: try a smaller --size or --blocks"
+    with common.memory_advice(advice), modes.mode(mode):
+        for _ in display.progress([name], f"Preparing {name} on {where}"):
+            work = Workload(job)
+        models = {label: work.contender(label) for label in labels}
+        runs = _race(work, models, arguments.steps, arguments.rounds)
+        counts = report(models["patched"]).to_dict()
+        results = {label: _summary(each, runs["eager"][-1]) for label, each in runs.items()}
+        for label, result in results.items():
+            result["first_call_s"] = cold_seconds.get(label, result["first_call_s"])
+            if arguments.profile:
+                denoise = functools.partial(work.denoise, models[label], arguments.steps)
+                total = timing.other_kernel_ms(where, denoise)
+                result["other_kernel_ms"] = total and total / arguments.steps
+
+    identical = len({run.sha256 for label in labels[:2] for run in runs[label][1:]}) == 1
+    identical = identical and runs["eager"][0].sha256 == runs["patched"][0].sha256
+    finite = all(run.latents.isfinite().all() for run in runs["eager"])
     return {
         "status": "passed" if identical and finite else "failed",
         "model": name,
-        "random_weights": name in flux2.PRESETS,
-        "device": describe_device(where),
-        "dtype": arguments.dtype,
+        "random_weights": name in PRESETS,
+        "device": common.describe_device(where),
+        "dtype": job.dtype,
         "mode": mode,
-        **work,
+        "size": work.size,
+        "frames": work.frames,
+        "text_tokens": work.text_tokens,
+        "blocks": job.blocks,
+        "steps": arguments.steps,
+        "seed": job.seed,
+        "cold": arguments.cold,
         "identical": identical,
         "finite": finite,
-        **summaries,
-        "speedup": summaries["eager"]["step_ms"] / summaries["patched"]["step_ms"],
-        "report": report(patched).to_dict(),
+        **{label: results.get(label) for label in _CONTENDERS},
+        "speedup": results["eager"]["step_ms"] / results["patched"]["step_ms"],
+        "report": counts,
     }
 
 
-def _race(
-    models: dict[str, Any], denoise: Callable[[Any], torch.Tensor], where: Device, rounds: int
-) -> dict[str, list[dict[str, Any]]]:
-    """Each model's runs, a warm-up first. A-B-B-A order cancels a card's drift as it heats up."""
-    runs: dict[str, list[dict[str, Any]]] = {label: [] for label in models}
+@dataclasses.dataclass(frozen=True)
+class Run:
+    step_seconds: float
+    peak_bytes: int | None
+    latents: torch.Tensor
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.latents.view(torch.uint8).numpy().tobytes()).hexdigest()
+
+
+def _race(work: Workload, models: dict[str, Any], steps: int, rounds: int) -> dict[str, list[Run]]:
+    """Each model's first call, and then its timed runs. A-B-B-A order cancels a card's drift."""
+    runs: dict[str, list[Run]] = {label: [] for label in models}
     order = [*models, *[*models, *reversed(models)] * rounds]
-    label = "Denoising" if backends.refusal(where) else "Tracing, verifying and denoising"
-    for contender in display.progress(order, label):
-        where.synchronize()
-        start = time.perf_counter()
-        latents = denoise(models[contender])
-        where.synchronize()
-        seconds = time.perf_counter() - start
-        data = latents.cpu().contiguous().view(torch.uint8).numpy()
-        runs[contender].append(
-            {
-                "seconds": seconds,
-                "sha256": hashlib.sha256(data.tobytes()).hexdigest(),
-                "finite": bool(latents.isfinite().all()),
-            }
-        )
+    title = "Denoising" if backends.refusal(work.device) else "Tracing, verifying and denoising"
+    for label in display.progress(order, title):
+        count = steps if runs[label] else 1
+        work.device.reset_peak_memory()
+        try:
+            denoise = functools.partial(work.denoise, models[label], count)
+            seconds, latents = timing.wall_seconds(work.device, denoise)
+        except Exception as error:
+            if label == "patched" or is_out_of_memory(error):
+                raise
+            first_line = str(error).strip().partition("\n")[0]
+            raise UsageError(f"the {label} model cannot run this: {first_line}") from error
+        peak = work.device.peak_memory()
+        runs[label].append(Run(seconds / count, peak, latents.cpu().contiguous()))
+        del latents
     return runs
 
 
-def _summary(runs: list[dict[str, Any]], steps: int) -> dict[str, Any]:
-    step_ms = [run["seconds"] * 1e3 / steps for run in runs[1:]]
+def _summary(runs: list[Run], eager: Run) -> dict[str, Any]:
+    first, *timed = runs
+    step_ms = [run.step_seconds * 1e3 for run in timed]
     return {
-        "sha256": runs[-1]["sha256"],
-        "repeatable": len({run["sha256"] for run in runs}) == 1,
+        "sha256": timed[-1].sha256,
+        "repeatable": len({run.sha256 for run in timed}) == 1,
+        "differing_share": bits.count_differences(timed[-1].latents, eager.latents)
+        / eager.latents.numel(),
         "step_ms": statistics.median(step_ms),
         "step_ms_by_run": step_ms,
+        "first_call_s": first.step_seconds,
+        "first_call_peak_bytes": first.peak_bytes,
+        "peak_bytes": max(run.peak_bytes or 0 for run in timed) or None,
+        "other_kernel_ms": None,
     }
 
 
@@ -139,12 +159,15 @@ def show(document: dict[str, Any], console: Console) -> None:
         f"{document['model']} ({weights}) on {display.device_line(document['device'])}",
         style="bold",
     )
-    console.print("{size} x {size}, {steps} steps, {dtype}, mode {mode}\n".format(**document))
-    for label in ("eager", "patched"):
+    extent = "".join(f", {document[key]} {key}" for key in ("frames", "blocks") if document[key])
+    console.print(
+        "{size} x {size}{0}, {steps} steps, {dtype}, mode {mode}\n".format(extent, **document)
+    )
+    for label in filter(document.get, _CONTENDERS):
         run = document[label]
         varies = "" if run["repeatable"] else " (varies from run to run)"
-        console.print(f"{label:8}{run['step_ms']:.2f} ms per step")
-        console.print(f"{'':8}SHA-256 {run['sha256']}{varies}", soft_wrap=True)
+        console.print(f"{label:10}{', '.join(_facts(run, cold=document['cold']))}")
+        console.print(f"{'':10}SHA-256 {run['sha256']}{varies}", soft_wrap=True)
 
     counts = document["report"]
     rows = [
@@ -157,9 +180,21 @@ def show(document: dict[str, Any], console: Console) -> None:
             console.print(
                 f"Each of {block['instances']} {block['block']}: {describe_chains(block)}"
             )
-        for note in block["notes"]:
+        for note in describe_rest(block):
             console.print(f"  {note}")
     console.print(_verdict(document), style="bold")
+
+
+def _facts(run: dict[str, Any], *, cold: bool) -> list[str]:
+    facts = [f"{run['step_ms']:.2f} ms per step"]
+    if run["other_kernel_ms"]:
+        facts.append(f"{run['other_kernel_ms']:.2f} ms in kernels outside matmul and attention")
+    facts.append(f"{'cold ' if cold else ''}first call {run['first_call_s']:.1f} s")
+    if run["peak_bytes"]:
+        facts.append(f"peak memory {run['peak_bytes'] / 2**20:,.0f} MiB")
+    if run["differing_share"]:
+        facts.append(f"{run['differing_share']:.1%} of outputs differ")
+    return facts
 
 
 def _verdict(document: dict[str, Any]) -> str:

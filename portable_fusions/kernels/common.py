@@ -15,7 +15,7 @@ from portable_fusions.spec import Unsupported
 class Tuning:
     """What a vendor chooses for a kernel.
 
-    ``block`` is one program's work: 16-byte vectors if pointwise, and rows for a reduction.
+    ``block`` is one program's work: rows for LayerNorm, and otherwise 16-byte vectors.
     ``round_by_bits`` is for compilers that do not keep a plain cast: see :func:`rounded`.
     """
 
@@ -62,7 +62,7 @@ def seek(
     """A column of pointers to the vectors at ``place``: batch, row, and vector within the row."""
     batch, row, column = place
     vectors = batch.to(tl.int64) * batch_stride + row.to(tl.int64) * row_stride + column
-    ALIGNMENT: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
+    ALIGNMENT: tl.constexpr = min(16, VECTOR * base.dtype.element_ty.primitive_bitwidth // 8)
     return tl.multiple_of(base + vectors * VECTOR, ALIGNMENT)[:, None]
 
 

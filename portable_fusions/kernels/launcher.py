@@ -43,41 +43,50 @@ class Runner:
     def __init__(self, launch: Launch, call: Call, device: Device) -> None:
         self._launch = launch
         self._device = device
-        self._allocate = compat.allocator(
-            call.out.shape, call.out.strides, call.dtype, device.handle
-        )
+        out = call.out
+        self._allocate = compat.allocator(out.shape, out.strides, out.dtype, device.handle)
+        self._results = call.results
         self._grid = (launch.programs, 1, 1)
         self._fixed = (*launch.numbers, *launch.constants.values())
         self._direct: Callable[..., None] | None = None
         self._is_first = True
 
-    def __call__(
-        self, out: torch.Tensor | None, tensors: Tensors, scalars: Scalars
-    ) -> torch.Tensor:
-        """Run the kernel into ``out``, or into a new tensor, on the device's current stream."""
+    def __call__(self, outs: Tensors | None, tensors: Tensors, scalars: Scalars) -> torch.Tensor:
+        """Run the kernel into ``outs``, or into new tensors, on the device's current stream."""
         if not self._device.is_current():
             with self._device.entered():
-                return self(out, tensors, scalars)
+                return self(outs, tensors, scalars)
         if self._launch.prepare is not None:
             tensors, scalars = self._launch.prepare(tensors, scalars)
-        if out is None:
-            out = self._allocate()
+        if outs is None:
+            outs = (self._allocate(),)
+            while len(outs) < self._results:
+                outs += (self._allocate(),)
+        tensors = outs + tensors
         if self._direct is not None:
-            self._direct(out, tensors, scalars)
+            self._direct(tensors, scalars)
         elif self._is_first:
-            self._start_first(out, tensors, scalars)
+            self._start_first(tensors, scalars)
         else:
-            self._start_ordinarily(out, tensors, scalars)
-        return out
+            self._start_ordinarily(tensors, scalars)
+        return outs if self._results > 1 else outs[0]  # type: ignore[return-value]
 
-    def _start_first(self, out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
+    def compile_only(self, tensors: Tensors, scalars: Scalars) -> None:
+        """Fill Triton's cache with the binary for tensors of these dtypes, and run nothing."""
+        outs = tensors[:1] * self._results
+        if self._launch.prepare is not None:
+            tensors, scalars = self._launch.prepare(tensors, scalars)
+        with self._device.entered():
+            self._compile(*outs, *tensors, *scalars)
+
+    def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:
         try:
             try:
-                direct = self._compile(out, *tensors, *scalars)
-                direct(out, tensors, scalars)
+                direct = self._compile(*tensors, *scalars)
+                direct(tensors, scalars)
                 self._direct = direct
             except (AttributeError, TypeError):  # the interpreter, or a Triton that differs
-                self._start_ordinarily(out, tensors, scalars)
+                self._start_ordinarily(tensors, scalars)
         except Exception as error:
             if isinstance(error, OSError | CalledProcessError) or "C compiler" in str(error):
                 raise ToolchainError(
@@ -94,12 +103,12 @@ class Runner:
         handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
         stream, fixed, address = self._device.raw_stream, self._fixed, torch.Tensor.data_ptr
 
-        def direct(out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
-            run(stream(), *handles, address(out), *map(address, tensors), *scalars, *fixed)
+        def direct(tensors: Tensors, scalars: Scalars) -> None:
+            run(stream(), *handles, *map(address, tensors), *scalars, *fixed)
 
         self._compiled = compiled  # Triton may unload a kernel that nothing refers to
         return direct
 
-    def _start_ordinarily(self, out: torch.Tensor, tensors: Tensors, scalars: Scalars) -> None:
+    def _start_ordinarily(self, tensors: Tensors, scalars: Scalars) -> None:
         launch = self._launch
-        launch.source[self._grid](out, *tensors, *scalars, *self._fixed, **launch.options)
+        launch.source[self._grid](*tensors, *scalars, *self._fixed, **launch.options)

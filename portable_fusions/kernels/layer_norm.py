@@ -14,9 +14,16 @@ import triton.language as tl
 
 from portable_fusions.kernels import pointwise
 from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
-from portable_fusions.kernels.pointwise import modulated
+from portable_fusions.kernels.pointwise import gated, modulated
+from portable_fusions.kernels.rowwise import (
+    NO_STATISTICS,
+    check_groups_of_four,
+    lines,
+    quarters,
+    rsqrt,
+)
 from portable_fusions.layout import as_rows, dense
-from portable_fusions.spec import Call, Kernel, Launch, Scalars, Tensors, Unsupported
+from portable_fusions.spec import Arguments, Call, Kernel, Launch, Scalars, Tensors
 
 WIDEST_ROW = 16_384  # the statistics are unrolled over the row
 # A row of up to this many steps stays in registers. A wider one is read again, from cache, since
@@ -27,10 +34,7 @@ MOST_STEPS_HELD = tl.constexpr(12)
 @triton.jit
 def push(tile: tl.tensor, mean: tl.tensor, m2: tl.tensor, SEEN: tl.constexpr) -> tl.tuple:
     """Welford's update of each thread with its next four elements, after SEEN earlier ones."""
-    even, odd = tl.split(tl.reshape(tile, (mean.shape[0], mean.shape[1], 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    values = (first, second, third, fourth)
+    values = quarters(tile)
     for i in tl.static_range(4):
         delta = values[i] - mean
         mean = tl.fma(delta, 1.0 / (SEEN + i + 1), mean)
@@ -107,14 +111,6 @@ def moments(
 
 
 @triton.jit
-def rsqrt(x: tl.tensor) -> tl.tensor:
-    """Eager's ``rsqrtf``: the hardware's, which flushes subnormals unless they are scaled up."""
-    tiny = tl.abs(x) < 1.1754943508222875e-38
-    root = tl.rsqrt(tl.where(tiny, x * 16777216.0, x))
-    return tl.where(tiny, root * 4096.0, root)
-
-
-@triton.jit
 def spread(values: tl.tensor) -> tl.tensor:
     """Repeat each thread's value over its four elements."""
     fours = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], 4))
@@ -123,15 +119,55 @@ def spread(values: tl.tensor) -> tl.tensor:
 
 # fmt: off
 @triton.jit
+def normalize(
+    tiles: tl.tuple, x: tl.tensor, out: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    statistics: tl.tensor, eps: tl.tensor, record: tl.tensor,
+    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """Store r(q(q(rstd * (x - mean)) * q(1 + scale)) + shift), rstd = rsqrt(m2 / WIDTH + eps).
+
+    ``tiles`` holds the rows at ``x``. With ``record``, their mean and rstd go to ``statistics``.
+    """
+    STEP: tl.constexpr = 4 * THREADS
+    STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP
+    columns = tl.arange(0, STEP)[None, :]
+    mean, m2 = moments(tiles, WIDTH, THREADS, LANES)
+    rstd = rsqrt(tl.div_rn(m2, WIDTH * 1.0) + eps)
+    means, rstds = spread(mean), spread(rstd)
+
+    if STEPS <= MOST_STEPS_HELD:
+        # No load can move above a store that might alias it, so all the stores come last.
+        results: tl.tuple = ()
+        for i in tl.static_range(STEPS):
+            at = i * STEP + columns
+            results += (finish(tiles[i], means, rstds, out, scale, shift, at, WIDTH, BY_BITS),)
+        for i in tl.static_range(STEPS):
+            at = i * STEP + columns
+            tl.store(out + at, results[i], at < WIDTH)
+    else:
+        for start in range(0, WIDTH, STEP):
+            at = start + columns
+            tile = load(x + at, at < WIDTH)
+            result = finish(tile, means, rstds, out, scale, shift, at, WIDTH, BY_BITS)
+            tl.store(out + at, result, at < WIDTH)
+
+    if record != 0:
+        slot = tl.arange(0, THREADS)[None, :]
+        tl.store(statistics + slot, tl.where(slot == 0, mean, rstd), slot < 2)
+
+
+@triton.jit
 def finish(
-    tile: tl.tensor, mean: tl.tensor, rstd: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    tile: tl.tensor, mean: tl.tensor, rstd: tl.tensor,
+    out: tl.tensor, scale: tl.tensor, shift: tl.tensor,
     at: tl.tensor, WIDTH: tl.constexpr, BY_BITS: tl.constexpr,
 ) -> tl.tensor:
     """Normalize and modulate the tile at columns ``at``."""
-    DTYPE: tl.constexpr = scale.dtype.element_ty
-    normed = rounded(rstd * (tile - mean), DTYPE, BY_BITS)
+    INNER: tl.constexpr = scale.dtype.element_ty
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    normed = rounded(rstd * (tile - mean), INNER, BY_BITS)
     scales, shifts = load(scale + at, at < WIDTH), load(shift + at, at < WIDTH)
-    return modulated(normed, scales, shifts, DTYPE, BY_BITS).to(DTYPE)
+    return modulated(normed, scales, shifts, INNER, DTYPE, BY_BITS).to(DTYPE)
 
 
 @entry_point
@@ -146,76 +182,83 @@ def layer_norm_modulate(
     WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
 ) -> None:
-    """r(r(r(rstd * (x - mean)) * r(1 + scale)) + shift), with rstd = rsqrt(m2 / WIDTH + eps).
-
-    With ``record``, each row's mean and rstd also go to ``statistics``, for the gate.
-    """
-    STEP: tl.constexpr = 4 * THREADS
-    STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP
-    # Rows past the end repeat the last one, which spares every access a row mask.
-    line = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), total - 1)
+    """``normalize`` of x."""
+    line = lines(total, BLOCK)
     place = (line // rows, line % rows, 0)
-    out = seek(out, out_batch, out_row, place, VECTOR)
     x = seek(x, x_batch, x_row, place, VECTOR)
-    scale = seek(scale, scale_batch, scale_row, place, VECTOR)
-    shift = seek(shift, shift_batch, shift_row, place, VECTOR)
-    columns = tl.arange(0, STEP)[None, :]
-
     tiles: tl.tuple = ()
-    for i in tl.static_range(STEPS):
-        at = i * STEP + columns
+    for start in tl.static_range(0, WIDTH, 4 * THREADS):
+        at = start + tl.arange(0, 4 * THREADS)[None, :]
         tiles += (load(x + at, at < WIDTH),)
-    mean, m2 = moments(tiles, WIDTH, THREADS, LANES)
-    rstd = rsqrt(tl.div_rn(m2, WIDTH * 1.0) + eps)
-    means, rstds = spread(mean), spread(rstd)
+    normalize(
+        tiles, x, seek(out, out_batch, out_row, place, VECTOR),
+        seek(scale, scale_batch, scale_row, place, VECTOR),
+        seek(shift, shift_batch, shift_row, place, VECTOR),
+        statistics + 2 * line[:, None], eps, record, WIDTH, THREADS, LANES, BY_BITS,
+    )
 
-    if STEPS <= MOST_STEPS_HELD:
-        # No load can move above a store that might alias it, so all the stores come last.
-        results: tl.tuple = ()
-        for i in tl.static_range(STEPS):
-            at = i * STEP + columns
-            results += (finish(tiles[i], means, rstds, scale, shift, at, WIDTH, BY_BITS),)
-        for i in tl.static_range(STEPS):
-            at = i * STEP + columns
-            tl.store(out + at, results[i], at < WIDTH)
-    else:
-        for start in range(0, WIDTH, STEP):
-            at = start + columns
-            tile = load(x + at, at < WIDTH)
-            result = finish(tile, means, rstds, scale, shift, at, WIDTH, BY_BITS)
-            tl.store(out + at, result, at < WIDTH)
 
-    if record != 0:
-        slot = tl.arange(0, THREADS)[None, :]
-        tl.store(statistics + 2 * line[:, None] + slot, tl.where(slot == 0, mean, rstd), slot < 2)
+@entry_point
+def residual_layer_norm_modulate(
+    residual: tl.tensor, out: tl.tensor,
+    x: tl.tensor, gate: tl.tensor, update: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    statistics: tl.tensor, eps: tl.float32, record: tl.int32,
+    total: tl.int32, rows: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32,
+    x_batch: tl.int32, x_row: tl.int32,
+    gate_batch: tl.int32, gate_row: tl.int32,
+    update_batch: tl.int32, update_row: tl.int32,
+    scale_batch: tl.int32, scale_row: tl.int32,
+    shift_batch: tl.int32, shift_row: tl.int32,
+    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """residual = r(x + r(gate * update)), and ``normalize`` of that."""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    STEP: tl.constexpr = 4 * THREADS
+    line = lines(total, BLOCK)
+    place = (line // rows, line % rows, 0)
+    residual = seek(residual, out_batch, out_row, place, VECTOR)
+    x = seek(x, x_batch, x_row, place, VECTOR)
+    gate = seek(gate, gate_batch, gate_row, place, VECTOR)
+    update = seek(update, update_batch, update_row, place, VECTOR)
+    tiles: tl.tuple = ()
+    for start in tl.static_range(0, WIDTH, STEP):
+        at = start + tl.arange(0, STEP)[None, :]
+        xs, updates = load(x + at, at < WIDTH), load(update + at, at < WIDTH)
+        tiles += (gated(xs, load(gate + at, at < WIDTH), updates, DTYPE, DTYPE, BY_BITS),)
+    for start in tl.static_range(0, WIDTH, STEP):
+        at = start + tl.arange(0, STEP)[None, :]
+        tl.store(residual + at, tiles[start // STEP], at < WIDTH)
+    normalize(
+        tiles, residual, seek(out, out_batch, out_row, place, VECTOR),
+        seek(scale, scale_batch, scale_row, place, VECTOR),
+        seek(shift, shift_batch, shift_row, place, VECTOR),
+        statistics + 2 * line[:, None], eps, record, WIDTH, THREADS, LANES, BY_BITS,
+    )
 # fmt: on
 
 
 def _with_statistics(launch: Launch, statistics: torch.Tensor, record: int = 1) -> Launch:
-    def prepare(tensors: Tensors, scalars: Scalars) -> tuple[Tensors, Scalars]:
+    def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
         return (*tensors, statistics), (*scalars, record)
 
     return dataclasses.replace(launch, prepare=prepare)
 
 
-def one_pass(tuning: Tuning, *, threads: int, lanes: int) -> Kernel:
+def one_pass(op: str, tuning: Tuning, *, threads: int, lanes: int) -> Kernel:
     """Mirror an eager kernel that has ``threads`` threads to a row, in warps of ``lanes``."""
-    unused = torch.empty(0, dtype=torch.float32, device="cpu")  # a null pointer of the right type
 
     def plan(call: Call) -> Launch:
-        rows = as_rows(call.out, call.inputs, call.dtype.itemsize)
-        # Eager sums in another order unless it can read four elements at a time.
-        if rows.width % 4:
-            raise Unsupported(f"width {rows.width} is not a multiple of 4")
-        if call.inputs[0].alignment < 4 * call.dtype.itemsize:
-            raise Unsupported("x does not start on a multiple of 4 elements")
-        if rows.width > WIDEST_ROW:
-            raise Unsupported(f"width {rows.width} is above {WIDEST_ROW}")
-        total = rows.batches * rows.rows
+        rows = as_rows(call.out, call.inputs)
+        source, widest = layer_norm_modulate, WIDEST_ROW
+        if call.results > 1:  # its rows cannot be read again: other threads may not have stored
+            source, widest = residual_layer_norm_modulate, MOST_STEPS_HELD.value * 4 * threads
+        check_groups_of_four(rows.width, widest, x=call.inputs[0])
         launch = Launch(
-            layer_norm_modulate,
-            programs=-(-total // tuning.block),
-            numbers=as_int32(total, rows.rows, *rows.strides),
+            source,
+            programs=-(-rows.count // tuning.block),
+            numbers=as_int32(rows.count, rows.outer[1], *rows.strides),
             constants={
                 "WIDTH": rows.width,
                 "THREADS": threads,
@@ -224,22 +267,22 @@ def one_pass(tuning: Tuning, *, threads: int, lanes: int) -> Kernel:
             },
             options=tuning.options,
         )
-        return _with_statistics(launch, unused, record=0)
+        return _with_statistics(launch, NO_STATISTICS, record=0)
 
-    return Kernel("layer_norm_modulate.one_pass", plan, recording=_with_statistics)
+    return Kernel(f"{op}.one_pass", plan, recording=_with_statistics)
 
 
-def two_pass(tuning: Tuning) -> Kernel:
+def two_pass(op: str, tuning: Tuning) -> Kernel:
     """Eager's own LayerNorm, whatever its order, and then one kernel for the modulation."""
     plan_modulate = pointwise.planner(pointwise.modulate, tuning)
 
-    def normalize(tensors: Tensors, scalars: Scalars) -> tuple[Tensors, Scalars]:
-        x, *modulation = tensors
-        return (F.layer_norm(x, x.shape[-1:], eps=scalars[0]), *modulation), ()
+    def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
+        x, scale, shift = tensors
+        return (F.layer_norm(x.to(scale.dtype), x.shape[-1:], eps=scalars[0]), scale, shift), ()
 
     def plan(call: Call) -> Launch:
-        x, *modulation = call.inputs
-        launch = plan_modulate(dataclasses.replace(call, inputs=(dense(x.shape), *modulation)))
-        return dataclasses.replace(launch, prepare=normalize)
+        x, scale, shift = call.inputs
+        launch = plan_modulate(Call(call.out, (dense(x.shape, scale.dtype), scale, shift)))
+        return dataclasses.replace(launch, prepare=prepare)
 
-    return Kernel("layer_norm_modulate.two_pass", plan)
+    return Kernel(f"{op}.two_pass", plan)

@@ -1,4 +1,6 @@
-"""Pointwise kernels. r() rounds to the tensors' dtype; all other arithmetic is fp32.
+"""Pointwise kernels. r() rounds to the result's dtype; all other arithmetic is fp32.
+
+q() rounds to the dtype of the gate or the scale: it is r(), or nothing if that operand is fp32.
 
 The work is a flat list of aligned vectors, so neither the width nor the length is compiled in.
 """
@@ -44,16 +46,26 @@ def silu_times(
     return rounded(rounded(silu, DTYPE, BY_BITS) * up, DTYPE, BY_BITS)
 
 
+# fmt: off
 @triton.jit
 def modulated(
-    x: tl.tensor, scale: tl.tensor, shift: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr
+    x: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    INNER: tl.constexpr, DTYPE: tl.constexpr, BY_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """r(r(x * r(1 + scale)) + shift)"""
-    scaled = rounded(x * rounded(1.0 + scale, DTYPE, BY_BITS), DTYPE, BY_BITS)
+    """r(q(x * q(1 + scale)) + shift)"""
+    scaled = rounded(x * rounded(1.0 + scale, INNER, BY_BITS), INNER, BY_BITS)
     return rounded(scaled + shift, DTYPE, BY_BITS)
 
 
-# fmt: off
+@triton.jit
+def gated(
+    x: tl.tensor, gate: tl.tensor, update: tl.tensor,
+    INNER: tl.constexpr, DTYPE: tl.constexpr, BY_BITS: tl.constexpr,
+) -> tl.tensor:
+    """r(x + q(gate * update))"""
+    return rounded(x + rounded(gate * update, INNER, BY_BITS), DTYPE, BY_BITS)
+
+
 @entry_point
 def swiglu(
     out: tl.tensor, gate: tl.tensor, up: tl.tensor,
@@ -100,14 +112,13 @@ def gated_residual(
     update_batch: tl.int32, update_row: tl.int32,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
 ) -> None:
-    """r(x + r(gate * update))"""
-    DTYPE: tl.constexpr = out.dtype.element_ty
+    """r(x + q(gate * update))"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
     updates = load(seek(update, update_batch, update_row, place, VECTOR) + lanes, inside)
     gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
-    result = rounded(xs + rounded(gates * updates, DTYPE, BY_BITS), DTYPE, BY_BITS)
+    result = gated(xs, gates, updates, gate.dtype.element_ty, out.dtype.element_ty, BY_BITS)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -121,14 +132,46 @@ def modulate(
     shift_batch: tl.int32, shift_row: tl.int32,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
 ) -> None:
-    """r(r(x * r(1 + scale)) + shift)"""
+    """r(q(x * q(1 + scale)) + shift)"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
     scales = load(seek(scale, scale_batch, scale_row, place, VECTOR) + lanes, inside)
     shifts = load(seek(shift, shift_batch, shift_row, place, VECTOR) + lanes, inside)
-    result = modulated(xs, scales, shifts, out.dtype.element_ty, BY_BITS)
+    result = modulated(xs, scales, shifts, scale.dtype.element_ty, out.dtype.element_ty, BY_BITS)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
+
+
+@entry_point
+def gelu_tanh(
+    out: tl.tensor, x: tl.tensor,
+    total: tl.int32, rows: tl.int32, columns: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32,
+    x_batch: tl.int32, x_row: tl.int32,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """r((0.5 * x) * (1 + tanh(sqrt(2 / pi) * fma(0.044715, x * x * x, x))))"""
+    place, inside = locate(total, rows, columns, BLOCK)
+    lanes = tl.arange(0, VECTOR)[None, :]
+    xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
+    inner = 0.7978845608028654 * tl.fma(0.044715, xs * xs * xs, xs)
+    result = rounded(0.5 * xs * (1.0 + libdevice.tanh(inner)), out.dtype.element_ty, BY_BITS)
+    tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
+
+
+@entry_point
+def copy(
+    out: tl.tensor, x: tl.tensor,
+    total: tl.int32, rows: tl.int32, columns: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32,
+    x_batch: tl.int32, x_row: tl.int32,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """x, a vector at a time. Eager copies into a column slice an element at a time."""
+    place, inside = locate(total, rows, columns, BLOCK)
+    lanes = tl.arange(0, VECTOR)[None, :]
+    xs = tl.load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
+    tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, xs, inside)
 # fmt: on
 
 
@@ -136,10 +179,10 @@ def planner(source: Any, tuning: Tuning, **constants: Any) -> Callable[[Call], L
     """Plan calls of a kernel whose parameters are laid out like those above."""
 
     def plan(call: Call) -> Launch:
-        rows = as_rows(call.out, call.inputs, call.dtype.itemsize)
+        rows = as_rows(call.out, call.inputs)
         columns = rows.width // rows.vector
-        total = rows.batches * rows.rows * columns
-        access = rows.vector * call.dtype.itemsize
+        total = rows.count * columns
+        access = rows.vector * call.out.dtype.itemsize
         # Two bytes at a time, addressing costs more than fusing saves over eager's flat kernels.
         is_flat = all(
             (v.shape, v.strides) == (call.out.shape, call.out.strides) for v in call.inputs
@@ -150,7 +193,7 @@ def planner(source: Any, tuning: Tuning, **constants: Any) -> Callable[[Call], L
         return Launch(
             source,
             programs=-(-total // block),
-            numbers=as_int32(total, rows.rows, columns, *rows.strides),
+            numbers=as_int32(total, rows.outer[1], columns, *rows.strides),
             constants={**tuning.constants(rows.vector), "BLOCK": block, **constants},
             options=tuning.options,
         )
@@ -158,8 +201,8 @@ def planner(source: Any, tuning: Tuning, **constants: Any) -> Callable[[Call], L
     return plan
 
 
-def kernel(source: Any, tuning: Tuning, **constants: Any) -> Kernel:
-    return Kernel(source.__name__, planner(source, tuning, **constants))
+def kernel(op: str, source: Any, tuning: Tuning, **constants: Any) -> Kernel:
+    return Kernel(op, planner(source, tuning, **constants))
 
 
 def quick_silu(source: Any, tuning: Tuning) -> Kernel:

@@ -13,7 +13,7 @@ import torch
 
 from portable_fusions import bits
 from portable_fusions.device import Device
-from portable_fusions.spec import Unsupported
+from portable_fusions.spec import PLAIN, Unsupported
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -30,7 +30,7 @@ def rehearse(module: torch.fx.GraphModule, inputs: Any, where: Device) -> list[t
     Raises :class:`Unsupported` for a graph that cannot run one extra time.
     """
     tensors = list(tensors_in(inputs))
-    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
+    if any(type(tensor) not in PLAIN for tensor in tensors):
         raise Unsupported("it uses a tensor subclass")
     code = "".join(getattr(part, "code", "") for part in module.modules())
     if "c10d" in code or "torch.distributed" in code:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -21,18 +21,18 @@ def patch(model: Model) -> Model:
     Outputs keep eager's bits. Blocks are traced and kernels verified on the first call. Only this
     instance changes, and :func:`unpatch` restores it.
     """
-    blocks = list(_repeated_blocks(model))
+    blocks = list(repeated_blocks(model))
     if not blocks:
         warnings.warn(
             f"portable_fusions: nothing to patch in {type(model).__name__}, which is left as it "
-            "is: only diffusers models that name their _repeated_blocks are supported",
+            "is: only diffusers transformers are supported",
             RuntimeWarning,
             stacklevel=2,
         )
-    tracers = {kind: Tracer(kind.__name__) for kind in set(map(type, blocks))}
+    tracers = {_design(block): Tracer(type(block).__name__) for block in blocks}
     for block in blocks:
         forward = forwards.get(block) or BlockForward(block, None)
-        forward.tracer = forward.tracer or tracers[type(block)]
+        forward.tracer = forward.tracer or tracers[_design(block)]
         if not has_own_forward(block):
             block.forward = forward
             forward.installed = True
@@ -52,6 +52,11 @@ def patched_blocks(model: Any) -> list[tuple[torch.nn.Module, BlockForward]]:
     return [(module, forwards[module]) for module in _modules(model) if module in forwards]
 
 
+def _design(block: torch.nn.Module) -> Hashable:
+    """Blocks of one class can differ in their parts, as SD3.5's do, and so in their graphs."""
+    return type(block), *[name for name, _ in block.named_children()]
+
+
 def _modules(model: Any) -> list[torch.nn.Module]:
     if isinstance(model, torch.nn.Module):
         return list(model.modules())
@@ -64,9 +69,19 @@ def _modules(model: Any) -> list[torch.nn.Module]:
     return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
 
-def _repeated_blocks(model: Any) -> Iterator[torch.nn.Module]:
+def _block_names(model: torch.nn.Module) -> Iterable[str]:
+    if names := getattr(model, "_repeated_blocks", None):
+        return names  # type: ignore[no-any-return]
+    # Some of diffusers' transformers, SD3 among them, name their blocks only for device maps.
+    homes = (kind.__module__ for kind in type(model).__mro__)
+    if any(home.startswith("diffusers.models.transformers.") for home in homes):
+        return [n for n in getattr(model, "_no_split_modules", None) or () if n.endswith("Block")]
+    return ()
+
+
+def repeated_blocks(model: Any) -> Iterator[torch.nn.Module]:
     for owner in _modules(model):
-        if names := set(getattr(owner, "_repeated_blocks", None) or ()):
+        if names := set(_block_names(owner)):
             for module in owner.modules():
                 if any(kind.__name__ in names for kind in type(module).__mro__):
                     yield module

@@ -60,7 +60,7 @@ def _enter(block: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 class Tracer:
-    """The traces and the counts shared by one model's blocks of one class.
+    """The traces and the counts shared by one model's blocks of one class and design.
 
     A ``context`` stands for state that changes what a block does but that Dynamo does not guard.
     Each has traces of its own.

@@ -1,4 +1,4 @@
-"""The ops: one file per family, holding the public function, its eager expression and probes."""
+"""The ops: one file per family, holding the eager expressions, probes and public functions."""
 
 from __future__ import annotations
 
@@ -9,20 +9,33 @@ from typing import Any
 import torch
 
 from portable_fusions import dispatch
-from portable_fusions.ops.layer_norm import LAYER_NORM_MODULATE, layer_norm_modulate
-from portable_fusions.ops.residual import GATED_RESIDUAL, gated_residual
-from portable_fusions.ops.swiglu import PACKED_SWIGLU, SWIGLU, packed_swiglu, swiglu
+from portable_fusions.ops import layer_norm, parts, residual, rms_norm, rope, swiglu
 from portable_fusions.spec import Decision, Op
 
-__all__ = ["OPS", "explain", "gated_residual", "layer_norm_modulate", "packed_swiglu", "swiglu"]
-
 # A function's positional parameters are its op's tensors; the others are scalars, and ``out``.
-OPS: dict[Op, Callable[..., torch.Tensor]] = {
-    SWIGLU: swiglu,
-    PACKED_SWIGLU: packed_swiglu,
-    GATED_RESIDUAL: gated_residual,
-    LAYER_NORM_MODULATE: layer_norm_modulate,
+PUBLIC: dict[Op, Callable[..., torch.Tensor]] = {
+    swiglu.SWIGLU: swiglu.swiglu,
+    swiglu.PACKED_SWIGLU: swiglu.packed_swiglu,
+    residual.GATED_RESIDUAL: residual.gated_residual,
+    layer_norm.LAYER_NORM_MODULATE: layer_norm.layer_norm_modulate,
+    rms_norm.RMS_NORM_ROPE: rms_norm.rms_norm_rope,
 }
+# The others have no function: only rewritten graphs call them.
+OPS = (
+    *PUBLIC,
+    layer_norm.RESIDUAL_LAYER_NORM_MODULATE,
+    layer_norm.LAYER_NORM_MODULATE_FP32,
+    layer_norm.MODULATE,
+    residual.GATED_RESIDUAL_FP32,
+    rms_norm.RMS_NORM,
+    rms_norm.CAST_RMS_NORM,
+    rms_norm.CAST_RMS_NORM_COMPLEX_ROPE,
+    rope.ROPE,
+    rope.STRIDED_ROPE,
+    rope.COMPLEX_ROPE,
+    parts.GELU_TANH,
+    parts.COPY,
+)
 
 
 def explain(op: Callable[..., torch.Tensor] | str, /, *args: Any, **kwargs: Any) -> Decision:
@@ -31,13 +44,15 @@ def explain(op: Callable[..., torch.Tensor] | str, /, *args: Any, **kwargs: Any)
     ``op`` is one of this library's ops, or its name. A new signature is verified, as a call would
     do, but no argument is written and nothing is counted.
     """
-    for record, function in OPS.items():
+    for record, function in PUBLIC.items():
         if op is function or (isinstance(op, str) and op == record.name):
             bound = inspect.signature(function).bind(*args, **kwargs)
             bound.apply_defaults()
-            scalars = dict(bound.kwargs)
+            tensors, scalars = bound.args, dict(bound.kwargs)
+            if record is rms_norm.RMS_NORM_ROPE:
+                tensors = rms_norm.over_heads(*tensors)
             out = scalars.pop("out", None)
             if out is not None:
-                dispatch.check_out(record, bound.args, out)
-            return dispatch.choose(record, bound.args, tuple(scalars.values()), out).decision
-    raise ValueError(f"unknown op {op!r}; valid ops: {', '.join(record.name for record in OPS)}")
+                dispatch.check_out(record, tensors, out)
+            return dispatch.choose(record, tensors, tuple(scalars.values()), out).decision
+    raise ValueError(f"unknown op {op!r}; valid ops: {', '.join(record.name for record in PUBLIC)}")

@@ -10,9 +10,9 @@ from portable_fusions import bits
 class Probes:
     """Makes CPU tensors of one dtype from a private generator."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, seed: int = 0) -> None:
         self.dtype = dtype
-        self._generator = torch.Generator("cpu").manual_seed(0)
+        self._generator = torch.Generator("cpu").manual_seed(seed)
 
     def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
         values = torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -40,3 +40,22 @@ class Probes:
         """Operands that, position by position, take every combination of special values."""
         grids = torch.meshgrid(*[self.specials()] * operands, indexing="ij")
         return tuple(grid.contiguous() for grid in grids)
+
+    def refolded(self, values: torch.Tensor, width: int) -> torch.Tensor:
+        """The values in rows of this width, the last row filled by starting over."""
+        places = torch.arange(-(-values.numel() // width) * width, device="cpu")
+        return values.flatten()[places % values.numel()].view(-1, width)
+
+    def hard_rows(self, width: int) -> torch.Tensor:
+        """``[4, 16, width]``. A large mean, or a few huge values, make order matter most."""
+        plain, offset = self.normal(16, width), self.normal(16, width, mean=40.0)
+        heavy_tailed = self.normal(16, width) * self.normal(16, width, std=2.0).clamp(max=7).exp()
+        subnormal = self.normal(16, width, std=torch.finfo(self.dtype).tiny / 4)
+        return torch.stack([plain, offset, heavy_tailed, subnormal])
+
+    def edge_rows(self, width: int) -> torch.Tensor:
+        """``[3, 16, width]``: constant, with one special value, and with a subnormal variance."""
+        specials, spiked = self.specials(), self.normal(16, width)
+        spiked[:, width // 3] = specials
+        faint = self.normal(16, width, std=torch.finfo(self.dtype).tiny ** 0.5 / 4)
+        return torch.stack([specials[:, None].expand(16, width), spiked, faint])

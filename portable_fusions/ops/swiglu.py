@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from portable_fusions import dispatch, layout
 from portable_fusions.ops.probes import Probes
-from portable_fusions.spec import ArgumentError, Op, Scalars, Shape, Tensors, Unsupported
+from portable_fusions.spec import ArgumentError, Arguments, Op, Shape, Unsupported
 
 
 def swiglu(
@@ -49,7 +49,7 @@ def _packed_shape(x: Shape) -> Shape:
     return (*x[:-1], x[-1] // 2)
 
 
-def _probes(dtype: torch.dtype, width: int | None) -> Iterator[tuple[Tensors, Scalars]]:
+def _probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
     make = Probes(dtype)
     gate = make.every_value()
     yield (gate, torch.ones_like(gate)), ()  # SiLU alone, with no second rounding to hide behind
@@ -58,7 +58,7 @@ def _probes(dtype: torch.dtype, width: int | None) -> Iterator[tuple[Tensors, Sc
     yield make.special_combinations(2), ()
 
 
-def _packed_probes(dtype: torch.dtype, width: int | None) -> Iterator[tuple[Tensors, Scalars]]:
+def _packed_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
     for halves, scalars in _probes(dtype, width):
         yield (torch.cat(halves, dim=-1),), scalars
 

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
 from portable_fusions.compat import traced_value
+from portable_fusions.rewrite.nodes import calls
 
-# The ways to read a node as one kind of step: none, or the step's arguments in each valid order.
-Reader = Callable[[Node], Sequence[tuple[Any, ...]]]
+# The ways to read a node as one kind of step: none, or the step's arguments for each reading.
+Reader = Callable[[Node], Sequence[Sequence[Any]]]
 
 
 @dataclass(frozen=True)
 class Match:
-    """What the pattern's names stand for, and the nodes that compute and that only slice."""
+    """What the pattern's names stand for, and the nodes that compute, the last one first.
+
+    ``swapped`` says that some sum or product has its operands in the other order.
+    """
 
     names: dict[str, Any] = field(default_factory=dict)
     steps: tuple[Node, ...] = ()
-    views: tuple[Node, ...] = ()
+    swapped: bool = False
 
 
 class Pattern:
@@ -31,13 +34,25 @@ class Pattern:
         raise NotImplementedError
 
     def __add__(self, other: Pattern) -> Pattern:
-        return Step(read_sum, (self, other))
+        return Step(_read_sum, (self, other), commutes=True)
 
     def __radd__(self, constant: float) -> Pattern:
-        return Step(read_sum, (Constant(constant), self))
+        return Constant(constant) + self
+
+    def __sub__(self, other: Pattern) -> Pattern:
+        return Step(reader(2, operator.sub, torch.sub, "sub"), (self, other))
 
     def __mul__(self, other: Pattern) -> Pattern:
-        return Step(read_product, (self, other))
+        return Step(read_product, (self, other), commutes=True)
+
+    def __neg__(self) -> Pattern:
+        return Step(reader(1, operator.neg, torch.neg, "neg"), (self,))
+
+    def __pow__(self, constant: float) -> Pattern:
+        return Step(reader(2, operator.pow, torch.pow, "pow"), (self, Constant(constant)))
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return Either(self, other)
 
 
 @dataclass(frozen=True)
@@ -58,7 +73,33 @@ class Name(Pattern):
 
     def match(self, value: Any, so_far: Match) -> Iterator[Match]:
         if self.accepts(value) and so_far.names.get(self.name, value) is value:
-            yield Match({**so_far.names, self.name: value}, so_far.steps, so_far.views)
+            yield replace(so_far, names={**so_far.names, self.name: value})
+
+
+@dataclass(frozen=True)
+class Either(Pattern):
+    first: Pattern
+    second: Pattern
+
+    def match(self, value: Any, so_far: Match) -> Iterator[Match]:
+        yield from self.first.match(value, so_far)
+        yield from self.second.match(value, so_far)
+
+
+@dataclass(frozen=True)
+class Typed(Pattern):
+    """A pattern whose value has this dtype, or that of the operand with this name."""
+
+    pattern: Pattern
+    dtype: torch.dtype | str
+
+    def match(self, value: Any, so_far: Match) -> Iterator[Match]:
+        for found in self.pattern.match(value, so_far):
+            dtype = self.dtype
+            if isinstance(dtype, str):
+                dtype = traced_value(found.names[dtype]).dtype
+            if traced_value(value).dtype == dtype:
+                yield found
 
 
 @dataclass(frozen=True)
@@ -66,109 +107,38 @@ class Step(Pattern):
     read: Reader
     parts: tuple[Pattern, ...]
     is_view: bool = False
+    commutes: bool = False
 
     def match(self, value: Any, so_far: Match) -> Iterator[Match]:
-        if not is_real_tensor(value):
+        if not is_inexact_tensor(value):
             return
-        if self.is_view:
-            entered = Match(so_far.names, so_far.steps, (*so_far.views, value))
-        else:
-            entered = Match(so_far.names, (*so_far.steps, value), so_far.views)
+        entered = so_far if self.is_view else replace(so_far, steps=(*so_far.steps, value))
         for arguments in self.read(value):
-            matches = [entered]
-            for part, argument in zip(self.parts, arguments, strict=True):
-                matches = [found for match in matches for found in part.match(argument, match)]
-            yield from matches
+            yield from self._match_parts(arguments, entered)
+            if self.commutes:
+                yield from self._match_parts(arguments[::-1], replace(entered, swapped=True))
+
+    def _match_parts(self, arguments: Sequence[Any], so_far: Match) -> list[Match]:
+        matches = [so_far]
+        for part, argument in zip(self.parts, arguments, strict=True):
+            matches = [found for match in matches for found in part.match(argument, match)]
+        return matches
 
 
-def is_real_tensor(value: Any) -> bool:
+def is_inexact_tensor(value: Any) -> bool:
     traced = traced_value(value)
-    return isinstance(traced, torch.Tensor) and traced.is_floating_point()
+    return isinstance(traced, torch.Tensor) and (traced.is_floating_point() or traced.is_complex())
 
 
-def tensor(name: str) -> Pattern:
-    return Name(name, is_real_tensor)
+def reader(count: int, *targets: Any) -> Reader:
+    """Reads a call with just this many arguments. Keywords such as alpha change the meaning."""
 
-
-def number(name: str) -> Pattern:
-    def is_number(value: Any) -> bool:
-        # Dynamo turns a float into an input of the graph once it has seen it change.
-        return type(value) in (int, float) or isinstance(traced_value(value), torch.SymFloat)
-
-    return Name(name, is_number)
-
-
-def silu(x: Pattern) -> Pattern:
-    return Step(read_silu, (x,))
-
-
-def layer_norm(x: Pattern, eps: Pattern) -> Pattern:
-    """Over the last axis, with no weight and no bias."""
-    return Step(_read_layer_norm, (x, eps))
-
-
-def half(x: Pattern, which: int) -> Pattern:
-    """The first (0) or second (1) half of the last axis."""
-    return Step(lambda node: _read_half(node, which), (x,), is_view=True)
-
-
-def calls(node: Any, *targets: Any) -> bool:
-    """Whether the node calls one of these functions, or a tensor method of one of these names."""
-    is_call = isinstance(node, Node) and node.op in ("call_function", "call_method")
-    return is_call and node.target in targets
-
-
-def _commutative(*targets: Any) -> Reader:
-    def read(node: Node) -> Sequence[tuple[Any, ...]]:
-        # Keywords such as alpha and out change the meaning.
-        if calls(node, *targets) and len(node.args) == 2 and not node.kwargs:
-            return [node.args, node.args[::-1]]
-        return []
+    def read(node: Node) -> Sequence[Sequence[Any]]:
+        fits = calls(node, *targets) and len(node.args) == count and not node.kwargs
+        return [node.args] if fits else []
 
     return read
 
 
-read_sum = _commutative(operator.add, torch.add, "add")
-read_product = _commutative(operator.mul, torch.mul, "mul")
-
-
-def _arguments(node: Node, **defaults: Any) -> dict[str, Any]:
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
-
-
-def read_silu(node: Node) -> Sequence[tuple[Any, ...]]:
-    if not calls(node, F.silu):
-        return []
-    given = _arguments(node, input=None, inplace=False)
-    return [] if given["inplace"] else [(given["input"],)]
-
-
-def _read_layer_norm(node: Node) -> Sequence[tuple[Any, ...]]:
-    if not calls(node, F.layer_norm):
-        return []
-    given = _arguments(node, input=None, normalized_shape=None, weight=None, bias=None, eps=1e-5)
-    shape = given["normalized_shape"]
-    one_axis = isinstance(shape, tuple | list) and len(shape) == 1
-    weightless = given["weight"] is None and given["bias"] is None
-    return [(given["input"], given["eps"])] if one_axis and weightless else []
-
-
-def _read_half(node: Node, which: int) -> Sequence[tuple[Any, ...]]:
-    """Judge a slice or a chunk by the memory that it covers, however it was spelled."""
-    if not calls(node, operator.getitem):
-        return []
-    source, index = node.args
-    entries = index if isinstance(index, tuple) else (index,)
-    if isinstance(source, Node) and calls(source, torch.chunk, "chunk", torch.split, "split"):
-        source = source.args[0] if source.args else None
-    elif not all(entry is Ellipsis or isinstance(entry, slice) for entry in entries):
-        return []
-    if not is_real_tensor(source):
-        return []
-    whole, part = traced_value(source), traced_value(node)
-    if whole.ndim == 0 or part.ndim != whole.ndim or part.stride() != whole.stride():
-        return []
-    *outer, width = part.shape
-    offset = whole.storage_offset() + which * width * whole.stride(-1)
-    is_half = (*outer, 2 * width) == tuple(whole.shape) and part.storage_offset() == offset
-    return [(source,)] if is_half else []
+_read_sum = reader(2, operator.add, torch.add, "add")
+read_product = reader(2, operator.mul, torch.mul, "mul")

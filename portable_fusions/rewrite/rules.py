@@ -1,4 +1,4 @@
-"""The rules, in order of preference. A pattern's names are the op's parameters.
+"""The rules, in order of preference.
 
 ``+`` and ``*`` match in either order, which changes no bit. Nothing is ever re-associated.
 """
@@ -8,44 +8,127 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
-
-from portable_fusions import ops
-from portable_fusions.compat import traced_value
-from portable_fusions.rewrite.patterns import (
-    Match,
-    Pattern,
+from portable_fusions.compat import HAS_FUSED_RMS_NORM, traced_value
+from portable_fusions.ops.layer_norm import (
+    LAYER_NORM_MODULATE,
+    LAYER_NORM_MODULATE_FP32,
+    MODULATE,
+    RESIDUAL_LAYER_NORM_MODULATE,
+)
+from portable_fusions.ops.parts import GELU_TANH
+from portable_fusions.ops.residual import GATED_RESIDUAL, GATED_RESIDUAL_FP32
+from portable_fusions.ops.rms_norm import (
+    CAST_RMS_NORM,
+    CAST_RMS_NORM_COMPLEX_ROPE,
+    RMS_NORM,
+    RMS_NORM_ROPE,
+)
+from portable_fusions.ops.rope import COMPLEX_ROPE, ROPE, STRIDED_ROPE
+from portable_fusions.ops.swiglu import PACKED_SWIGLU, SWIGLU
+from portable_fusions.rewrite import steps
+from portable_fusions.rewrite.nodes import CATS, calls, same
+from portable_fusions.rewrite.patterns import Match, Pattern, read_product
+from portable_fusions.rewrite.steps import (
+    cast,
+    every_other,
+    fused,
     half,
     layer_norm,
-    number,
-    read_product,
+    rms_norm,
     silu,
-    tensor,
+    widened,
 )
+from portable_fusions.spec import Op
+
+_WIDEST_HEAD = 512  # on wider rows eager's RMSNorm keeps its threads busy, and is as fast
 
 
 @dataclass(frozen=True)
 class Rule:
-    op: Callable[..., torch.Tensor]
+    """``tensors`` names the op's tensors in order; ``eps``, if matched, is its scalar.
+
+    Unless ``as_written``, the op equals the chain only for the dtypes that its kernels take, and
+    with a result of the shape and dtype of x.
+    """
+
+    op: Op
+    tensors: str
     pattern: Pattern
     applies: Callable[[Match], bool] = lambda match: True
+    as_written: bool = False
+
+    def fits(self, match: Match) -> bool:
+        if not self.as_written:
+            first, *_ = operands = [traced_value(match.names[n]) for n in self.tensors.split()]
+            result = traced_value(match.steps[0])
+            if not self.op.takes([*(each.dtype for each in operands), result.dtype]):
+                return False
+            if not same(first.shape, result.shape):
+                return False
+        return self.applies(match)
 
 
 def _is_residual(match: Match) -> bool:
     """Tell a residual from the other sums with a product: a shift, or half of a rotation."""
     x, result = match.names["x"], match.steps[0]
-    return traced_value(x).shape == traced_value(result).shape and not read_product(x)
+    return same(traced_value(x).shape, traced_value(result).shape) and not read_product(x)
 
 
-x, gate, up, update, scale, shift = map(tensor, ("x", "gate", "up", "update", "scale", "shift"))
+def _is_narrowed(match: Match) -> bool:
+    return calls(match.steps[0], "to")
 
-RULES = (
-    Rule(ops.layer_norm_modulate, layer_norm(x, number("eps")) * (1 + scale) + shift),
-    Rule(ops.packed_swiglu, silu(half(x, 0)) * half(x, 1)),
-    Rule(ops.swiglu, silu(gate) * up),
-    Rule(ops.gated_residual, x + gate * update, applies=_is_residual),
+
+def _has_vector_weight(match: Match) -> bool:
+    x, weight = (traced_value(match.names[name]) for name in ("x", "weight"))
+    return x.ndim > 0 and same(weight.shape, x.shape[-1:])
+
+
+def _is_head(match: Match) -> bool:
+    width = traced_value(match.names["x"]).shape[-1]
+    is_narrow = isinstance(width, int) and width <= _WIDEST_HEAD and width % 4 == 0
+    return is_narrow and HAS_FUSED_RMS_NORM
+
+
+def _is_concatenated(match: Match) -> bool:
+    user, *others = match.steps[0].users or [None]
+    return calls(user, *CATS) and not others
+
+
+x, gate, up, update, scale, shift, weight, cos, sin = map(
+    steps.tensor, ("x", "gate", "up", "update", "scale", "shift", "weight", "cos", "sin")
+)
+turns, eps = steps.complex_tensor("turns"), steps.number("eps")
+a, b, even_cos, odd_sin = (every_other(*part) for part in ((x, 0), (x, 1), (cos, 0), (sin, 1)))
+rstd = steps.rsqrt(steps.row_mean(widened(x) ** 2) + eps)
+
+# fmt: off
+CHAINS = (
+    Rule(ROPE, "x cos sin", cast(widened(x) * cos + widened(steps.stacked(-b, a)) * sin, "x")),
+    Rule(STRIDED_ROPE, "x cos sin",
+         steps.interleaved(x, a * even_cos - b * odd_sin, a * odd_sin + b * even_cos)),
+    Rule(COMPLEX_ROPE, "x turns", cast(steps.complex_product(widened(x), turns), "x")),
+    Rule(CAST_RMS_NORM, "x weight", cast((x | widened(x)) * rstd, "x") * weight,
+         _has_vector_weight),
+    Rule(LAYER_NORM_MODULATE_FP32, "x scale shift",
+         cast(layer_norm(widened(x), eps) * (1 + scale) + shift, "x"), _is_narrowed),
+    Rule(LAYER_NORM_MODULATE, "x scale shift", layer_norm(x, eps) * (1 + scale) + shift,
+         as_written=True),
+    Rule(MODULATE, "x scale shift", x * (1 + scale) + shift),
+    Rule(PACKED_SWIGLU, "x", silu(half(x, 0)) * half(x, 1), as_written=True),
+    Rule(SWIGLU, "gate up", silu(gate) * up, as_written=True),
+    Rule(GELU_TANH, "x", steps.gelu_tanh(x), _is_concatenated),
+    Rule(GATED_RESIDUAL_FP32, "x gate update",
+         cast(widened(x) + (widened(update) | update) * gate, "x"), _is_narrowed),
+    Rule(GATED_RESIDUAL, "x gate update", x + gate * update, _is_residual, as_written=True),
 )
 
-# If one of these is left in a graph, a chain probably no longer matches, and the report says so.
-TELLTALES = (F.layer_norm, F.silu)
+# These run once rotations have been split over concatenations, and so stand beside their norms.
+MERGERS = (
+    Rule(RMS_NORM_ROPE, "x weight cos sin", fused(ROPE, rms_norm(x, weight, eps), cos, sin)),
+    Rule(RMS_NORM, "x weight", rms_norm(x, weight, eps), _is_head),
+    Rule(CAST_RMS_NORM_COMPLEX_ROPE, "x weight turns",
+         fused(COMPLEX_ROPE, fused(CAST_RMS_NORM, x, weight, eps), turns)),
+    Rule(RESIDUAL_LAYER_NORM_MODULATE, "x gate update scale shift",
+         fused(LAYER_NORM_MODULATE, fused(GATED_RESIDUAL, x, gate, update), scale, shift, eps)),
+)
+# fmt: on

@@ -1,11 +1,12 @@
 import json
+import sys
 
 import pytest
 import torch
 
 from portable_fusions import device as devices
 from portable_fusions import modes
-from portable_fusions.cli import compare, flux2, main, verify
+from portable_fusions.cli import bench, cold, loading, main, timing, verify, workload
 
 QUICK = ("--rounds=1", "--steps=2", "--size=32")
 
@@ -22,11 +23,12 @@ def run(capsys):
     return run
 
 
-def test_info_names_a_kernel_for_every_op_and_dtype(run, device):
+def test_info_names_a_kernel_for_every_op_and_dtype(run, device, default_backend):
     document = run("info", "--json", f"--device={device}")
     [entry] = document["devices"]
     assert (document["schema_version"], document["versions"]["torch"]) == (1, torch.__version__)
-    assert [bool(row["kernel"]) for row in entry["ops"]] == [True] * 12
+    fused = [row["op"] for row in entry["ops"] if row["kernel"]]
+    assert sorted(fused) == sorted([*default_backend.ladders] * 3)
 
 
 def test_info_and_verify_say_why_there_is_no_kernel(run):
@@ -63,7 +65,79 @@ def test_compare_shows_equal_hashes_and_every_site_fused(run):
     document = run("compare", "flux2-tiny", "--json", *QUICK)
     assert document["eager"]["sha256"] == document["patched"]["sha256"]
     assert (document["status"], document["random_weights"]) == ("passed", True)
-    assert (document["report"]["fused"], document["report"]["eager"]) == (26 * 2 * 3, 0)
+    assert (document["report"]["fused"], document["report"]["eager"]) == (36 * (1 + 2 * 2), 0)
+
+
+@pytest.mark.parametrize("name", ["flux1-tiny", "sd3.5-tiny", "qwen-image-tiny", "wan-tiny"])
+def test_compare_runs_each_family_from_a_preset_and_from_a_folder(name, run, tmp_path):
+    cpu = devices.of(torch.device("cpu"))
+    loading.build(name, cpu, torch.bfloat16, 0).save_pretrained(tmp_path)
+    for model in (name, str(tmp_path)):
+        document = run("compare", model, "--device=cpu", "--json", "--blocks=1", *QUICK)
+        assert (document["status"], document["blocks"]) == ("passed", 1)
+        assert {block["instances"] for block in document["report"]["blocks"]} == {1}
+
+
+def test_compare_times_first_calls_in_new_processes(run, monkeypatch):
+    seconds, first_call = [], cold.first_call_seconds
+    monkeypatch.setattr(
+        cold, "first_call_seconds", lambda *job: seconds.append(first_call(*job)) or seconds[-1]
+    )
+    document = run("compare", "--device=cpu", "--cold", "--json", *QUICK)
+    assert [document[label]["first_call_s"] for label in ("eager", "patched")] == seconds
+
+
+def test_inductor_may_differ_without_failing_the_check(run, monkeypatch):
+    def compile_inexactly(block, **options):
+        block.attn.norm_q.register_forward_hook(lambda _, args, output: output * 1.5)
+
+    monkeypatch.setattr(torch.nn.Module, "compile", compile_inexactly)
+    document = run("compare", "--device=cpu", "--inductor", "--json", *QUICK)
+    assert document["inductor"]["differing_share"] > 0 == document["patched"]["differing_share"]
+    assert "of outputs differ" in run("compare", "--device=cpu", "--inductor", *QUICK)
+
+
+@pytest.mark.gpu
+def test_compare_measures_memory_and_kernel_time(run):
+    document = run("compare", "flux2-tiny", "--profile", "--json", *QUICK)
+    for label in ("eager", "patched"):
+        assert min(document[label][key] for key in ("peak_bytes", "other_kernel_ms")) > 0
+
+
+SMALL = ("--tokens=3", "--width=128", "--rounds=1")
+
+
+@pytest.fixture
+def short_bench(monkeypatch):
+    monkeypatch.setattr(bench, "SETS", 1)
+    monkeypatch.setattr(timing, "_HOST_CALLS", 1)
+
+
+@pytest.mark.usefixtures("short_bench", "device")
+def test_bench_runs_every_kernel(run, default_backend):
+    rows = run("bench", "--no-peers", "--json", *SMALL)["ops"]
+    assert {row["op"] for row in rows if row["kernel"]} == set(default_backend.ladders)
+    assert {(row["fused"]["differing"], row["inductor"]) for row in rows} == {(0, None)}
+    assert rows[0]["bytes"] == 3 * 3 * 384 * 2
+
+
+@pytest.mark.usefixtures("short_bench", "device")
+def test_bench_counts_a_peers_differing_values_and_says_why_one_is_absent(run, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda f, **options: lambda *tensors: -f(*tensors))
+    monkeypatch.setitem(sys.modules, "liger_kernel.ops.swiglu", None)
+    output = run("bench", "swiglu", *SMALL)
+    assert "(1,152)" in output
+    assert "No liger: ModuleNotFoundError" in output
+
+
+@pytest.mark.usefixtures("short_bench")
+def test_bench_fails_when_a_fused_result_differs(run, monkeypatch):
+    monkeypatch.setattr(bench, "_ours", lambda op, scalars: lambda gate, up: gate * up)
+    assert "FAILED" in run("bench", "swiglu", "--device=cpu", "--no-peers", *SMALL, status=1)
+
+
+def test_frames_are_for_video(run):
+    assert "for video" in run("compare", "flux2-tiny", "--frames=5", status=2).splitlines()[-1]
 
 
 def test_compare_is_seeded_and_says_when_nothing_is_fused(run):
@@ -81,7 +155,7 @@ def test_compare_fails_when_outputs_differ(run, monkeypatch):
         model.proj_out.register_forward_hook(lambda _, args, output: output * 1.01)
         return model
 
-    monkeypatch.setattr(compare, "patch", spoil)
+    monkeypatch.setattr(workload, "patch", spoil)
     assert "FAILED: the outputs differ" in run("compare", "--device=cpu", *QUICK, status=1)
 
 
@@ -89,7 +163,7 @@ def test_compare_fails_when_outputs_differ(run, monkeypatch):
 def test_compare_loads_a_folder_and_prints_its_name_as_text(subfolder, run, tmp_path):
     folder = tmp_path / "[red]{size}:smile:"
     cpu = devices.of(torch.device("cpu"))
-    flux2.build("flux2-tiny", cpu, torch.float32, 0).save_pretrained(folder / subfolder)
+    loading.build("flux2-tiny", cpu, torch.float32, 0).save_pretrained(folder / subfolder)
     output = run("compare", str(folder), "--device=cpu", *QUICK)
     assert "[red]{size}:smile: (checkpoint weights)" in output
 
@@ -97,14 +171,14 @@ def test_compare_loads_a_folder_and_prints_its_name_as_text(subfolder, run, tmp_
 @pytest.mark.parametrize(("layers", "message"), [(3, "lacks"), ("x", "Cannot load")])
 def test_a_damaged_checkpoint_is_bad_usage(layers, message, run, tmp_path):
     cpu = devices.of(torch.device("cpu"))
-    flux2.build("flux2-tiny", cpu, torch.float32, 0).save_pretrained(tmp_path)
+    loading.build("flux2-tiny", cpu, torch.float32, 0).save_pretrained(tmp_path)
     config = tmp_path / "config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), "num_layers": layers}))
     assert message in run("compare", str(tmp_path), status=2).splitlines()[-1]
 
 
 @pytest.mark.parametrize("config", [None, "{", "[]", '{"_class_name": "UNet2DModel"}'])
-def test_a_folder_without_flux2_is_bad_usage(config, run, tmp_path):
+def test_a_folder_without_a_transformer_is_bad_usage(config, run, tmp_path):
     if config:
         (tmp_path / "config.json").write_text(config)
     assert "valid models" in run("compare", str(tmp_path), status=2).splitlines()[-1]
@@ -119,6 +193,8 @@ def test_a_folder_without_flux2_is_bad_usage(config, run, tmp_path):
         (["compare", "--dtype=int8"], "bfloat16"),
         (["compare", "--size=100"], "a multiple of 16"),
         (["compare", "--steps=0"], "from 1 up"),
+        (["bench", "relu"], "rms_norm_rope"),
+        (["bench", "--width=3"], "a multiple of 2"),
         (["info", "--device=tpu"], "valid devices"),
         (["verify", "--device=cuda:99"], "cpu"),
         (["benchmark"], "verify"),

@@ -15,9 +15,9 @@ def run_twice(source, **device):
     where = mock.Mock(raw_stream=lambda: 77, handle=torch.device("cpu"), **device)
     out, x = torch.zeros(2), torch.zeros(2)
     launch = Launch(source, 3, (5,), {"BLOCK": 8}, {"num_warps": 4})
-    runner = Runner(launch, Call(torch.float32, layout.view_of(out), ()), where)
+    runner = Runner(launch, Call(layout.view_of(out), ()), where)
     for _ in range(2):
-        runner(out, (x,), (0.5,))
+        runner((out,), (x,), (0.5,))
     return out, x
 
 

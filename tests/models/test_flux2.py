@@ -15,23 +15,16 @@ from diffusers.models.transformers import transformer_flux2
 
 import portable_fusions as pf
 from portable_fusions import device as devices
-from portable_fusions.cli import flux2
+from portable_fusions.cli import loading
+from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.models import audit, tracing
 from tests.support.checks import DTYPES, assert_identical, assert_same_bits
 
-CHAINS = {
-    "Flux2TransformerBlock": {"layer_norm_modulate": 4, "packed_swiglu": 2, "gated_residual": 4},
-    "Flux2SingleTransformerBlock": {
-        "layer_norm_modulate": 1,
-        "packed_swiglu": 1,
-        "gated_residual": 1,
-    },
-}
-SITES = 2 * 10 + 2 * 3
+SITES = 2 * 12 + 2 * 6  # tests/models/test_families.py has them op by op
 
 
 def tiny(device, dtype=torch.bfloat16):
-    return flux2.build("flux2-tiny", devices.of(device), dtype, seed=0)
+    return loading.build("flux2-tiny", devices.of(device), dtype, seed=0)
 
 
 @pytest.fixture
@@ -58,13 +51,6 @@ def inputs(device, randn):
     return make
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    made, rewrite = [], tracing.rewrite.rewrite
-    monkeypatch.setattr(tracing.rewrite, "rewrite", lambda gm: made.append(gm) or rewrite(gm))
-    return made
-
-
 def assert_same(model, eager, call):
     assert_identical(model(**call).sample, eager(**call).sample)
 
@@ -79,7 +65,6 @@ def test_every_site_is_fused_and_no_bit_changes(model, eager, inputs):
     with pf.mode("auto", strict=True):
         assert_same(model, eager, inputs(batch=2))
     blocks = pf.report(model).to_dict()["blocks"]
-    assert {block["block"]: block["chains"] for block in blocks} == CHAINS
     assert [block["notes"] for block in blocks] == [[], []]
     assert counts(model) == (SITES, 0)
 
@@ -88,7 +73,7 @@ def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces
     with pf.mode("auto", strict=True), torch.inference_mode():
         for tokens in (12, 20, 7, 33):
             assert_same(model, eager, inputs(tokens=tokens))
-    assert len(traces) == 2 * len(CHAINS)
+    assert len(traces) == 4
 
 
 def test_reference_token_cache_with_per_token_modulation(model, eager, inputs):
@@ -135,14 +120,13 @@ def test_a_pipeline(eager, randn):
 
 
 def test_without_kernels_the_original_code_runs_untraced(traces):
-    cpu = devices.of(torch.device("cpu"))
-    eager, model = tiny(cpu.handle), pf.patch(tiny(cpu.handle))
-    denoise = flux2.denoiser(eager, cpu, size=32, text_tokens=3, steps=1, seed=0)
-    assert_identical(denoise(model), denoise(eager))
+    work = Workload(Job("flux2-tiny", "cpu", "bfloat16", seed=0))
+    model = work.contender("patched")
+    assert_identical(work.denoise(model, 1), work.denoise(work.model, 1))
     assert (traces, counts(model)) == ([], (0, 4))
     assert "no kernels for cpu" in str(pf.report(model))
     with pf.mode("auto", strict=True), pytest.raises(pf.FallbackError, match="no kernels"):
-        denoise(model)
+        work.denoise(model, 1)
 
 
 def test_mode_off_runs_the_original_code(model, eager, inputs, traces):

@@ -6,6 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import portable_fusions as pf
+from portable_fusions import dispatch
+from portable_fusions.compat import HAS_FUSED_RMS_NORM
+from portable_fusions.ops import OPS as ALL_OPS
 from tests.support.checks import (
     EAGER,
     OPS,
@@ -17,6 +20,7 @@ from tests.support.checks import (
     calls,
 )
 
+NAMES = [op.__name__ for op in OPS]
 every_op = pytest.mark.parametrize("op", OPS)
 LAYOUTS = {
     "column slice": lambda make, b, s, w: make(b, s, 3 * w)[..., w : 2 * w],
@@ -53,7 +57,7 @@ def test_rows_that_are_not_dense_run_eager(op, randn):
 
 
 def test_three_independent_outer_axes_are_never_flattened(randn):
-    assert_eager(pf.packed_swiglu, randn(4, 4, 4, 32)[::2, :3, :3], because="more than two")
+    assert_eager(pf.packed_swiglu, randn(4, 4, 4, 32)[::2, :3, :3], because="more than 2")
 
 
 def test_broadcasting_along_the_row_runs_eager(randn):
@@ -114,6 +118,34 @@ def test_any_layout_equals_eager(op, randn):
     with calls() as made:
         check()
     assert sum(kernel is not None for kernel, _ in made) > len(made) / 2
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in ALL_OPS if op.name not in NAMES], ids=lambda op: op.name
+)
+def test_any_layout_equals_eager_for_the_rewriters_ops(op, randn):
+    tensors, scalars = op.example(randn, 2, 128)
+
+    def operand(data, like, outer):
+        shape = like.shape if like.ndim == 1 else (*outer, like.shape[-1])
+        if like.is_complex():
+            return data.draw(views(lambda n: torch.view_as_complex(randn(n, 2).float()), shape))
+        return data.draw(views(lambda n: randn(n).to(like.dtype), shape))
+
+    @given(st.data(), st.lists(st.integers(1, 3), max_size=3))
+    @settings(max_examples=25)
+    def check(data, outer):
+        x = operand(data, tensors[0], outer)
+        args = (x, *(operand(data, like, x.shape[:-1]) for like in tensors[1:]))
+        result = dispatch.run(op, args, scalars)
+        results = result if op.results > 1 else (result,)
+        for pair in zip(results, op.expected(args, scalars), strict=True):
+            assert_identical(*pair)
+
+    with calls() as made:
+        check()
+    has_kernel = op.name != "rms_norm" or HAS_FUSED_RMS_NORM
+    assert sum(kernel is not None for kernel, _ in made) >= 5 * has_kernel
 
 
 @pytest.mark.gpu

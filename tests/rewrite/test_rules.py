@@ -4,32 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from portable_fusions.rewrite import rewrite
-from tests.support.checks import assert_identical, calls
+from tests.support.checks import DTYPES, calls
+from tests.support.rewriting import rewritten
 
 WIDTH = 512
 
 
 def norm(x, **options):
     return F.layer_norm(x, (WIDTH,), **options)
-
-
-def rewritten(function, args, dynamic=False):
-    """The rewriter's outcome, having checked the results and that each chain ran a kernel."""
-    outcomes = []
-    torch.compiler.reset()
-
-    def backend(module, inputs):
-        outcomes.append(rewrite(module))
-        return module.forward
-
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
-    with calls() as made:
-        actual = compiled(*(arg.clone() for arg in args))
-    assert_identical(actual, function(*(arg.clone() for arg in args)))
-    [outcome] = outcomes
-    assert [kernel is not None for kernel, _ in made] == [True] * outcome.chains.total()
-    return outcome
 
 
 @pytest.fixture
@@ -64,6 +46,62 @@ def test_a_chain_becomes_its_op(op, function, args):
     assert (outcome.chains, outcome.unmatched) == ({op: 1}, {})
 
 
+@pytest.mark.parametrize(
+    "normed",
+    [
+        lambda x, a: norm(x, weight=a[0, 0]),
+        lambda x, a: F.layer_norm(x, (5, WIDTH)),
+        lambda x, a: norm(x.float()).to(x.dtype),
+    ],
+)
+def test_after_another_norm_only_the_modulation_is_fused(normed, args):
+    outcome = rewritten(lambda x, a, b: normed(x, a) * (1 + a) + b[:, :1], args)
+    assert outcome.chains == {"modulate": 1}
+    assert outcome.unmatched == {"layer_norm: no rule matches the arithmetic around it": 1}
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(
+    ("op", "function"),
+    [
+        ("layer_norm_modulate_fp32", lambda x, a, b: (norm(x.float()) * (1 + a) + a).type_as(x)),
+        ("gated_residual_fp32", lambda x, a, b: (x.float() + b * a).type_as(x)),
+        ("gated_residual_fp32", lambda x, a, b: (x.float() + b.float() * a).to(x.dtype)),
+    ],
+)
+def test_a_chain_in_fp32(op, function, args):
+    x, a, b = args
+    assert rewritten(function, (x, a.float() / 3, b)).chains == {op: 1}
+
+
+def residual_then_norm(x, a, b):
+    x = x + a * b
+    return x, norm(x) * (1 + a) + b
+
+
+def residual_used_first(x, a, b):
+    x = x + a * b
+    return x, norm(x) * (1 + (x - b)) + b
+
+
+@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_residual_joins_the_norm_after_it(args):
+    assert rewritten(residual_then_norm, args).chains == {"residual_layer_norm_modulate": 1}
+
+
+def test_a_residual_that_is_needed_earlier_stays_apart(args):
+    chains = rewritten(residual_used_first, args).chains
+    assert chains == {"gated_residual": 1, "layer_norm_modulate": 1}
+
+
+def test_without_a_joint_kernel_the_two_still_run_fused(args, use_ladders, default_backend):
+    use_ladders(**{**default_backend.ladders, "residual_layer_norm_modulate": ()})
+    with calls() as made:
+        rewritten(residual_then_norm, args)
+    assert [kernel.split(".")[0] for kernel, _ in made] == ["gated_residual", "layer_norm_modulate"]
+
+
 def test_symbolic_sizes(args):
     def function(x, a, b):
         return chunked(x + a * b, a, b)
@@ -77,10 +115,9 @@ def test_symbolic_sizes(args):
 NEAR_MISSES = [
     lambda x, a, b: norm(x) * (2 + a) + b[:, :1],
     lambda x, a, b: norm(x) * (1 + a) - b,
-    lambda x, a, b: norm(x, weight=a[0, 0]) * (1 + a) + b[:, :1],
-    lambda x, a, b: F.layer_norm(x, (5, WIDTH)) * (1 + a) + b[:, :1],
-    lambda x, a, b: norm(x.float()).to(x.dtype) * (1 + a) + b[:, :1],
     lambda x, a, b: torch.add(x, a * b, alpha=2),
+    lambda x, a, b: F.gelu(x, approximate="tanh"),  # alone, it is one kernel in eager too
+    lambda x, a, b: torch.cat([F.gelu(x), b]),
     lambda x, a, b: x + 0.5 * b,
     lambda x, a, b: x * a + b * a,
     lambda x, a, b: x.long() + a.long() * b.long(),
@@ -109,8 +146,8 @@ def written_in_between(x, a, b):
 
 def autocast_in_between(x, a, b):
     with torch.autocast(x.device.type, torch.bfloat16):
-        normed = norm(x)
-    return normed * (1 + a) + b[:, :1]
+        activation = F.silu(x)
+    return activation * b
 
 
 @pytest.mark.parametrize(

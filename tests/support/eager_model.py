@@ -1,4 +1,4 @@
-"""CUDA's eager LayerNorm in plain NumPy, written apart from the Triton kernel.
+"""CUDA's eager norms and complex product in plain NumPy, written apart from the kernels.
 
 Without a GPU this stands in for eager. With one, a test holds it to the real thing.
 """
@@ -40,3 +40,25 @@ def mean_and_variance(rows):
             state = _merge(*np.split(state, 2, axis=-1))
         state = state[..., 0]
     return state[0], state[1] / F32(rows.shape[1])
+
+
+@np.errstate(all="ignore")
+def mean_of_squares(rows):
+    """The fused RMSNorm's, for fp32 ``[rows, width]`` with a width that is a multiple of 4."""
+    totals = np.zeros((len(rows), THREADS), F32)
+    for start in range(0, rows.shape[1], 4 * THREADS):
+        vectors = rows[:, start : start + 4 * THREADS].reshape(len(rows), -1, 4)
+        busy = totals[:, : vectors.shape[1]]
+        for value in np.moveaxis(vectors, 2, 0):
+            busy[...] = fma(value, value, busy)
+    totals = totals.reshape(len(rows), THREADS // LANES, LANES)
+    for _ in ("lanes", "warps"):
+        while totals.shape[-1] > 1:
+            totals = np.add(*np.split(totals, 2, axis=-1))
+        totals = totals[..., 0]
+    return totals / F32(rows.shape[1])
+
+
+@np.errstate(all="ignore")
+def complex_product(a, b):
+    return fma(a.real, b.real, -(a.imag * b.imag)), fma(a.real, b.imag, a.imag * b.real)

@@ -40,13 +40,14 @@ class OfflineDriver:
 
 def build(op, kernel, dtype, tokens=16, options=None, **constants):
     tensors, scalars = op.example(lambda *shape: torch.zeros(shape, dtype=dtype), tokens, 3072)
-    out = op.eager(*tensors, *scalars)
-    launch = kernel.plan(Call(dtype, layout.view_of(out), tuple(map(layout.view_of, tensors))))
+    outs = op.expected(tensors, scalars)
+    views = tuple(map(layout.view_of, tensors))
+    launch = kernel.plan(Call(layout.view_of(outs[0]), views, op.results))
     if launch.prepare:
         tensors, scalars = launch.prepare(tensors, scalars)
     fixed = (*launch.numbers, *{**launch.constants, **constants}.values())
     options = {**launch.options, **(options or {})}
-    return launch.source.warmup(out, *tensors, *scalars, *fixed, grid=(1,), **options)
+    return launch.source.warmup(*outs, *tensors, *scalars, *fixed, grid=(1,), **options)
 
 
 def main(vendor):
@@ -55,7 +56,7 @@ def main(vendor):
     ladders = importlib.import_module(f"portable_fusions.backends.{vendor}").BACKEND.ladders
     kernels, controls = {}, {}
     for op in OPS:
-        for kernel in ladders[op.name]:
+        for kernel in ladders.get(op.name, ()):
             for dtype in kernel.dtypes:
                 compiled = build(op, kernel, dtype)
                 others = {build(op, kernel, dtype, tokens).hash for tokens in (1, 17)}

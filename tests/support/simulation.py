@@ -1,5 +1,6 @@
 """Makes the CPU stand in for a GPU: Triton's interpreter runs the kernels' real source, and
-eager's SiLU and LayerNorm take CUDA's formulas, so that the gate has something exact to compare.
+eager's activations, norms and complex product take CUDA's formulas, so that the gate has something
+exact to compare.
 
 The interpreter's private parts are mended here, and nowhere else.
 """
@@ -12,6 +13,7 @@ import warnings
 import numpy as np
 import torch
 
+from portable_fusions import compat
 from tests.support import eager_model
 
 _overrides = []
@@ -26,6 +28,10 @@ def install():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
         library.impl("silu", _silu, "CPU")
         library.impl("native_layer_norm", _native_layer_norm, "CPU")
+        library.impl("gelu", _gelu, "CPU")
+        library.impl("mul.Tensor", _mul, "CPU")
+        if compat.HAS_FUSED_RMS_NORM:
+            library.impl("_fused_rms_norm", _fused_rms_norm, "CPU")
     _overrides.append(library)
 
 
@@ -57,6 +63,13 @@ def _mend_interpreter():
     interpreter.InterpreterBuilder.create_fma = fused_fma
     interpreter.GridExecutor.__call__ = run
     libdevice.exp = lambda x: tl.exp(x.to(tl.float64)).to(tl.float32)
+    libdevice.tanh = lambda x: tl.tensor(
+        interpreter.TensorHandle(_tanh(x.handle.data), tl.float32), x.type
+    )
+
+
+def _tanh(values):
+    return np.tanh(values.astype(np.float64)).astype(np.float32)
 
 
 def _widened(x):
@@ -89,3 +102,43 @@ def _native_layer_norm(x, normalized_shape, weight, bias, eps):
     kept = (*outer, *[1] * len(normalized_shape))
     statistics = (torch.from_numpy(np.ascontiguousarray(s)).reshape(kept) for s in (mean, rstd))
     return x.new_empty(x.shape).copy_(normed), *statistics
+
+
+@np.errstate(all="ignore")
+def _gelu(x, approximate="none"):
+    result = torch.ops.aten.gelu.out(x.detach(), approximate=approximate, out=x.new_empty(0))
+    if approximate == "none" or x.dtype == torch.float64:
+        return result
+    wide = _widened(x)
+    inner = np.float32(math.sqrt(2 / math.pi)) * eager_model.fma(
+        np.float32(0.044715), wide * wide * wide, wide
+    )
+    return result.copy_(torch.from_numpy(np.asarray(np.float32(0.5) * wide * (1 + _tanh(inner)))))
+
+
+@np.errstate(all="ignore")
+def _mul(a, b):
+    a, b = (each.detach() if isinstance(each, torch.Tensor) else each for each in (a, b))
+    result = torch.mul(a, b, out=torch.empty(0, dtype=torch.result_type(a, b), device="cpu"))
+    if getattr(a, "dtype", None) == getattr(b, "dtype", None) == torch.complex64:
+        parts = eager_model.complex_product(a.numpy(), b.numpy())
+        result.copy_(torch.complex(*(torch.from_numpy(np.asarray(part)) for part in parts)))
+    return result
+
+
+@np.errstate(all="ignore")
+def _fused_rms_norm(x, normalized_shape, weight, eps):
+    x = x.contiguous()
+    outer, width = x.shape[: x.ndim - len(normalized_shape)], math.prod(normalized_shape)
+    rows = _widened(x).reshape(math.prod(outer), width)
+    operands = (x,) if weight is None else (x, weight.contiguous())
+    aligned = width % 4 == 0 and not any(t.data_ptr() % (4 * t.element_size()) for t in operands)
+    if aligned and rows.size and rows.dtype == np.float32:
+        mean = eager_model.mean_of_squares(rows)
+    else:  # as on CUDA, another order
+        mean = (rows * rows).sum(1) / rows.dtype.type(width)
+    rstd = 1 / np.sqrt(mean + (np.finfo(rows.dtype).eps if eps is None else rows.dtype.type(eps)))
+    normed = torch.from_numpy(rstd[:, None] * rows).reshape(x.shape)
+    normed = normed if weight is None else normed * weight.detach()
+    kept = (*outer, *[1] * len(normalized_shape))
+    return x.new_empty(x.shape).copy_(normed), torch.from_numpy(rstd).reshape(kept)

@@ -1,0 +1,145 @@
+"""Time each op beside eager, Inductor, Liger-Kernel if installed, and a copy of the same bytes."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from portable_fusions import bits, dispatch, modes
+from portable_fusions.cli import common, display, peers, timing
+from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, whole_number
+from portable_fusions.device import Device
+from portable_fusions.ops import OPS, PUBLIC
+from portable_fusions.spec import Op, Scalars, Tensors
+
+DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
+SETS = 8  # of operands: together they exceed any cache at the default sizes
+_IN_MLP = ("swiglu", "packed_swiglu", "gelu_tanh")  # three times as wide, as in FLUX.2
+_CONTENDERS = ("eager", "fused", "inductor", "liger")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ops", nargs="*", metavar="OP", help="the ops to time (default: all)")
+    add("--tokens", type=whole_number(1), default=4608, help="rows (4608)")
+    add("--width", type=whole_number(2, 2), default=3072, help="the model's width (3072)")
+    add("--dtype", choices=DTYPES_BY_NAME, default="bfloat16", help="of the operands (bfloat16)")
+    add("--rounds", type=whole_number(1), default=15, help="timed rounds (15)")
+    add("--no-peers", action="store_true", help="leave out Inductor and Liger-Kernel")
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    where, known = common.choose_device(arguments.device), {op.name: op for op in OPS}
+    if unknown := [name for name in arguments.ops if name not in known]:
+        raise UsageError(f"unknown op {unknown[0]!r}; valid ops: {', '.join(known)}")
+    chosen = [known[name] for name in dict.fromkeys(arguments.ops or known)]
+    advice = f"{where} has too little free memory: try a smaller --tokens or --width"
+    with common.memory_advice(advice), where.entered(), torch.no_grad():
+        rows = [_measure(op, where, arguments) for op in display.progress(chosen, "Timing ops")]
+    return {
+        "status": "failed" if any(row["fused"]["differing"] for row in rows) else "passed",
+        "device": common.describe_device(where),
+        "dtype": arguments.dtype,
+        "mode": modes.current().name,
+        "ops": rows,
+    }
+
+
+def _measure(op: Op, where: Device, arguments: argparse.Namespace) -> dict[str, Any]:
+    generator = torch.Generator(where.handle).manual_seed(0)
+    dtype = DTYPES_BY_NAME[arguments.dtype]
+
+    def make(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device=where.handle)
+
+    width = arguments.width * (3 if op.name in _IN_MLP else 1)
+    first, scalars = op.example(make, arguments.tokens, width)
+    sets = [first, *(op.example(make, arguments.tokens, width)[0] for _ in range(SETS - 1))]
+    expected = op.expected(first, scalars)
+    functions = {
+        "eager": lambda *tensors: op.eager(*tensors, *scalars),
+        "fused": _ours(op, scalars),
+    }
+    absent: dict[str, str] = {}
+    if not arguments.no_peers:
+        found, absent = peers.find(op, first, scalars)
+        functions.update(found)
+
+    moved = sum(tensor.nbytes for tensor in (*first, *expected))
+    sources: list[Tensors] = [(make(moved // 2 // dtype.itemsize),) for _ in range(SETS)]
+    timers = {label: timing.device_timer(where, each, sets) for label, each in functions.items()}
+    # A graph runs some sizes of clone slowly, so a kernel that moves the same bytes competes too.
+    timers |= {f.__name__: timing.device_timer(where, f, sources) for f in (torch.clone, torch.neg)}
+    times = timing.medians(timers, arguments.rounds)
+
+    tiny, _ = op.example(make, 1, width)
+    host_timers = {
+        "eager": timing.host_timer(where, op.eager, (*tiny, *scalars)),
+        "fused": timing.host_timer(where, functions["fused"], tiny),
+    }
+    host_times = timing.medians(host_timers, arguments.rounds)
+    results = {
+        label: {
+            "us": times[label],
+            "host_us": host_times.get(label),
+            "differing": _differing(function(*first), expected),
+        }
+        for label, function in functions.items()
+    }
+    decision = dispatch.choose(op, first, scalars, None).decision
+    return {
+        "op": op.name,
+        "shape": list(expected[0].shape),
+        "values": sum(each.numel() for each in expected),
+        "bytes": moved,
+        "kernel": decision.kernel,
+        "reason": decision.reason,
+        "copy_us": min(times["clone"], times["neg"]),
+        **{label: results.get(label) for label in _CONTENDERS},
+        "absent": absent,
+    }
+
+
+def _ours(op: Op, scalars: Scalars) -> Callable[..., Any]:
+    if op in PUBLIC:
+        return functools.partial(PUBLIC[op], eps=scalars[0]) if scalars else PUBLIC[op]
+    return lambda *tensors: dispatch.run(op, tensors, scalars)
+
+
+def _differing(result: Any, expected: Tensors) -> int:
+    results = result if isinstance(result, tuple) else (result,)
+    return sum(map(bits.count_differences, results, expected))
+
+
+def show(document: dict[str, Any], console: Console) -> None:
+    console.print(display.versions_line(document))
+    console.print(f"{display.device_line(document['device'])}, {document['dtype']}", style="bold")
+    headers = ("op", "result", *_CONTENDERS, "copy", "fused / copy", "host: eager, fused")
+    rows = [
+        (
+            row["op"],
+            " x ".join(map(str, row["shape"])),
+            *(_cell(row[label]) for label in _CONTENDERS),
+            f"{row['copy_us']:.1f}",
+            f"{row['fused']['us'] / row['copy_us']:.2f}",
+            f"{row['eager']['host_us']:.1f}, {row['fused']['host_us']:.1f}",
+        )
+        for row in document["ops"]
+    ]
+    console.print(display.table(headers, rows))
+    console.print("Microseconds per call. In brackets: how many values differ from eager's.")
+    notes = [f"Ran eager: {row['reason']}" for row in document["ops"] if not row["kernel"]]
+    notes += [f"No {k}: {why}" for row in document["ops"] for k, why in row["absent"].items()]
+    for note in dict.fromkeys(notes):
+        console.print(note)
+    if document["status"] == "failed":
+        console.print("FAILED: a fused result differs from eager's.", style="bold")
+
+
+def _cell(result: dict[str, Any] | None) -> str:
+    return "-" if result is None else f"{result['us']:.1f} ({result['differing']:,})"

@@ -1,0 +1,99 @@
+"""The transformer that ``compare`` runs: a preset with seeded weights, or a checkpoint."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from portable_fusions.cli.common import UsageError
+from portable_fusions.cli.families import FAMILIES, FLUX2
+from portable_fusions.cli.presets import PRESETS
+from portable_fusions.device import Device
+
+_KLEIN_NEEDS = 10 * 2**30  # bytes in a 16-bit dtype: 7.8 GB of weights, and the activations
+
+
+def default_preset(where: Device, dtype: torch.dtype) -> str:
+    fits = (where.free_memory() or 0) >= _KLEIN_NEEDS * dtype.itemsize // 2
+    return "flux2-klein-4b" if fits else "flux2-tiny"
+
+
+def _unknown(name: str, why: str = "unknown model") -> UsageError:
+    valid = f"{', '.join(PRESETS)}, or the folder or hub id of a checkpoint of those families"
+    return UsageError(f"{why} {name!r}; valid models: {valid}")
+
+
+def check_name(name: str) -> None:
+    """Refuse what can be neither a preset, a folder nor a hub id, before anything slow starts."""
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    if name not in PRESETS and not is_hub_id and not os.path.isdir(name):
+        raise _unknown(name)
+
+
+def _model_class(name: str) -> Any:
+    try:
+        return getattr(importlib.import_module("diffusers"), name)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(
+            f"compare needs a diffusers with {name} ({error}): install the 'models' extra"
+        ) from error
+
+
+def build(
+    name: str, where: Device, dtype: torch.dtype, seed: int, blocks: int | None = None
+) -> Any:
+    """A preset or a checkpoint's transformer, with at most this many blocks of each kind."""
+    model = _skeleton(name) if name in PRESETS else _load(name, dtype)
+    for stack in model.children() if blocks else ():
+        if isinstance(stack, torch.nn.ModuleList):
+            del stack[blocks:]
+    if name in PRESETS:
+        _fill(model, where, dtype, seed)
+    elif missing := [key for key, weight in model.named_parameters() if weight.is_meta]:
+        raise UsageError(f"{name!r} lacks {len(missing)} weights, such as {missing[0]}")
+    return model.to(where.handle).eval()
+
+
+def _skeleton(name: str) -> Any:
+    """The preset with real buffers, such as position tables, but no memory for its weights."""
+    kind = _model_class(PRESETS[name].family.class_name)
+
+    def to_meta(module: torch.nn.Module, key: str, weight: torch.Tensor) -> Any:
+        return torch.nn.Parameter(weight.to("meta"))
+
+    with register_module_parameter_registration_hook(to_meta):
+        return kind(**PRESETS[name].config)
+
+
+def _fill(model: Any, where: Device, dtype: torch.dtype, seed: int) -> None:
+    generator = torch.Generator(where.handle).manual_seed(seed)
+    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())  # as from_pretrained does
+    for path, blank in list(model.named_parameters()):
+        owner, _, key = path.rpartition(".")
+        own_dtype = torch.float32 if in_fp32.intersection(path.split(".")) else dtype
+        weight = torch.empty_like(blank, dtype=own_dtype, device=where.handle)
+        if key == "bias":
+            mean, std = 0.0, 0.02
+        else:  # matrices keep the activations' scale; vectors are norm weights, which lie near one
+            mean, std = (0.0, weight[0].numel() ** -0.5) if weight.ndim > 1 else (1.0, 0.1)
+        weight.normal_(mean, std, generator=generator)
+        setattr(model.get_submodule(owner), key, torch.nn.Parameter(weight, requires_grad=False))
+
+
+def _load(name: str, dtype: torch.dtype) -> Any:
+    errors = []
+    for subfolder in ("transformer", None):  # a pipeline's repository, or a bare transformer's
+        try:
+            config = _model_class(FLUX2.class_name).load_config(name, subfolder=subfolder)
+            kind = config.get("_class_name") if isinstance(config, dict) else None
+            if kind not in FAMILIES:
+                raise _unknown(name, "no transformer of a known family in")
+            return _model_class(kind).from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
+        except (OSError, TypeError, ValueError) as error:
+            errors.append(str(error).strip().partition("\n")[0])
+    raise _unknown(name, f"{' '.join(dict.fromkeys(errors))} Cannot load")

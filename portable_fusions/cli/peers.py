@@ -1,0 +1,64 @@
+"""Other implementations of each op, for ``bench`` to time."""
+
+from __future__ import annotations
+
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from portable_fusions.spec import Op, Scalars, Tensors
+
+Function = Callable[..., Any]
+
+
+def find(op: Op, tensors: Tensors, scalars: Scalars) -> tuple[dict[str, Function], dict[str, str]]:
+    """The peers that can run this call, as functions of its tensors, and why the others cannot."""
+    found, absent = {}, {}
+    for label, build in (("inductor", _inductor), ("liger", _liger)):
+        try:
+            if function := build(op, scalars):
+                function(*tensors)
+                found[label] = function
+        except Exception as error:  # a peer's failure is a line in the table, whatever it is
+            first_line = str(error).strip().partition("\n")[0]
+            absent[label] = f"{type(error).__name__}: {first_line}"
+    return found, absent
+
+
+def _inductor(op: Op, scalars: Scalars) -> Function:
+    def expression(*tensors: torch.Tensor) -> Any:
+        return op.eager(*tensors, *scalars)
+
+    # Dynamo limits the traces of a code object, so each op gets its own.
+    code = expression.__code__.replace(co_name=op.name)
+    own = types.FunctionType(code, globals(), closure=expression.__closure__)
+    return torch.compile(own, fullgraph=True, dynamic=False)
+
+
+def _liger(op: Op, scalars: Scalars) -> Function | None:
+    """Liger-Kernel's function for the same mathematics, if it has one."""
+
+    def swiglu(gate: torch.Tensor, up: torch.Tensor) -> Any:
+        return _liger_module("swiglu").LigerSiLUMulFunction.apply(gate, up)
+
+    def rms_norm(casting: str) -> Function:
+        norm = _liger_module("rms_norm").LigerRMSNormFunction
+        return lambda x, weight: norm.apply(x, weight, *scalars, 0.0, casting, False)
+
+    match op.name:
+        case "swiglu":
+            return swiglu
+        case "packed_swiglu":
+            return lambda x: swiglu(*x.chunk(2, dim=-1))
+        case "rms_norm":
+            return rms_norm("gemma")  # its name for one rounding, after the weight
+        case "cast_rms_norm":
+            return rms_norm("llama")
+    return None
+
+
+def _liger_module(name: str) -> Any:
+    return importlib.import_module(f"liger_kernel.ops.{name}")

@@ -1,0 +1,245 @@
+"""Attention heads: an RMSNorm, a rotation of adjacent pairs, or one and then the other.
+
+One kernel serves every pairing. It addresses three outer axes, so heads are read where a packed
+projection left them and written where a concatenation wants them. r() rounds to the dtype of x.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
+from portable_fusions.kernels.rowwise import (
+    NO_STATISTICS,
+    check_groups_of_four,
+    lines,
+    quarters,
+    rsqrt,
+)
+from portable_fusions.layout import NOT_DENSE, as_rows, dense
+from portable_fusions.spec import (
+    Arguments,
+    Call,
+    Kernel,
+    Launch,
+    Scalars,
+    Tensors,
+    Unsupported,
+    View,
+)
+
+WIDEST_ROW = 8192  # a row is one tile
+Operand = TypeVar("Operand", torch.Tensor, View)
+
+
+@triton.jit
+def sum_of_squares(tile: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """In the order of eager's fused RMSNorm: four elements to a thread, then lanes, then warps.
+
+    Eager has more threads than a narrow row needs, but those only add zeros.
+    """
+    ROWS: tl.constexpr = tile.shape[0]
+    USED: tl.constexpr = min(LANES, tile.shape[1] // 4)
+    WARPS: tl.constexpr = tile.shape[1] // 4 // USED
+    first, second, third, fourth = quarters(tile)
+    total = tl.fma(fourth, fourth, tl.fma(third, third, tl.fma(second, second, first * first)))
+    # A sum over an axis of two has only one order.
+    for level in tl.static_range(6):
+        if USED >> level > 1:
+            total = tl.sum(tl.reshape(total, (ROWS, WARPS, 2, USED >> level + 1)), 2)
+    for level in tl.static_range(5):
+        if WARPS >> level > 1:
+            total = tl.sum(tl.reshape(total, (ROWS, 2, WARPS >> level + 1)), 1)
+    return tl.reshape(total, (ROWS, 1))
+
+
+@triton.jit
+def pairs(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+# fmt: off
+@triton.jit
+def rotated(
+    tile: tl.tensor, cos: tl.tensor, sin: tl.tensor, inside: tl.tensor, TURN: tl.constexpr
+) -> tl.tensor:
+    """Turn each pair (a, b), given the pairs (c0, c1) at ``cos`` and (s0, s1) at ``sin``.
+
+    full:     a * c0 - b * s0,          b * c1 + a * s1
+    strided:  a * c0 - b * s1,          b * c0 + a * s1
+    complex:  fma(a, c0, -(b * c1)),    fma(a, c1, b * c0)
+    """
+    a, b = pairs(tile)
+    c0, c1 = pairs(load(cos, inside))
+    if TURN == "complex":
+        real, imaginary = tl.fma(a, c0, b * c1 * -1.0), tl.fma(a, c1, b * c0)
+    else:
+        s0, s1 = pairs(load(sin, inside))
+        if TURN == "strided":
+            s0, c1 = s1, c0
+        real, imaginary = a * c0 - b * s0, b * c1 + a * s1
+    return tl.reshape(tl.join(real, imaginary), tile.shape)
+
+
+@entry_point
+def norm_and_turn(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    rstds: tl.tensor, eps: tl.float32, record: tl.int32,
+    total: tl.int32, rows: tl.int32, heads: tl.int32,
+    out_batch: tl.int32, out_row: tl.int32, out_head: tl.int32,
+    x_batch: tl.int32, x_row: tl.int32, x_head: tl.int32,
+    cos_batch: tl.int32, cos_row: tl.int32, cos_head: tl.int32,
+    sin_batch: tl.int32, sin_row: tl.int32, sin_head: tl.int32, weight_row: tl.int32,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, NORM: tl.constexpr, TURN: tl.constexpr,
+    LANES: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+) -> None:
+    """r(rotated(y)), or y with no TURN, where NORM says what y is:
+
+    none:   x
+    fused:  r(weight * (rstd * x)), with rstd = rsqrt(sum_of_squares / WIDTH + eps)
+    cast:   r(r(x * rstd) * weight), with rstd read from ``rstds``
+
+    With ``record``, the fused norm writes ``rstds``, for the gate.
+    """
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    line = lines(total, BLOCK)
+    token = line.to(tl.uint32) // heads.to(tl.uint32)
+    batch = token // rows.to(tl.uint32)
+    row = token - batch * rows.to(tl.uint32)
+    head = (line.to(tl.uint32) - token * heads.to(tl.uint32)).to(tl.int64)
+    at = tl.arange(0, PADDED)[None, :]
+    inside = at < WIDTH
+
+    x = seek(x, x_batch, x_row, (batch, row, head * x_head), VECTOR)
+    tile = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    if NORM != "none":
+        # The stride is zero, but a literal zero is folded away together with the alignment.
+        weights = load(seek(weight, 0, weight_row, (batch, row, 0), VECTOR) + at, inside)
+    if NORM == "fused":
+        if WIDTH == PADDED:
+            mean = sum_of_squares(tile, LANES) * (1.0 / WIDTH)
+        else:
+            mean = tl.div_rn(sum_of_squares(tile, LANES), WIDTH * 1.0)
+        rstd = rsqrt(mean + eps)
+        tile = rounded(weights * (rstd * tile), DTYPE, BY_BITS)
+    if NORM == "cast":
+        tile = rounded(tile * tl.load(rstds + line)[:, None], DTYPE, BY_BITS)
+        tile = rounded(tile * weights, DTYPE, BY_BITS)
+    if TURN != "none":
+        cos = seek(cos, cos_batch, cos_row, (batch, row, head * cos_head), VECTOR)
+        sin = seek(sin, sin_batch, sin_row, (batch, row, head * sin_head), VECTOR)
+        tile = rounded(rotated(tile, cos + at, sin + at, inside, TURN), DTYPE, BY_BITS)
+    out = seek(out, out_batch, out_row, (batch, row, head * out_head), VECTOR)
+    tl.store(out + at, tile, inside)
+    if NORM == "fused":  # noqa: SIM102 (the outer test is made at compile time)
+        if record != 0:
+            tl.store(rstds + line[:, None], rstd)
+# fmt: on
+
+
+def _planner(tuning: Tuning, norm: str, turn: str, lanes: int = 0) -> Callable[[Call], Launch]:
+    """Plan calls whose inputs are x, a weight if there is a norm, and the tables that turn has."""
+
+    def plan(call: Call) -> Launch:
+        x, weight, cos, sin = _operands(call.inputs, norm, turn)
+        rows = as_rows(call.out, (x, cos, sin, weight), depth=3)
+        if rows.width > WIDEST_ROW:
+            raise Unsupported(f"width {rows.width} is above {WIDEST_ROW}")
+        padded = max(4, triton.next_power_of_2(rows.width))
+        elements = 8 * tuning.block
+        block = max(1, elements // padded)
+        warps = min(16, tuning.warps * max(1, padded // elements))
+        return Launch(
+            norm_and_turn,
+            programs=-(-rows.count // block),
+            numbers=as_int32(rows.count, *rows.outer[1:], *rows.strides[:-3], 0),
+            constants={
+                **{"WIDTH": rows.width, "PADDED": padded, "NORM": norm, "TURN": turn},
+                **{"LANES": lanes, **tuning.constants(rows.vector), "BLOCK": block},
+            },
+            options={**tuning.options, "num_warps": warps},
+        )
+
+    return plan
+
+
+def _as_real(turns: Operand) -> Operand:
+    if isinstance(turns, torch.Tensor):
+        return torch.view_as_real(turns)
+    if turns.strides[-1:] != (1,):
+        raise Unsupported(NOT_DENSE)
+    strides = (*(2 * stride for stride in turns.strides[:-1]), 1)
+    return View((*turns.shape[:-1], 2 * turns.shape[-1]), strides, torch.float32, turns.alignment)
+
+
+def _operands(given: tuple[Operand, ...], norm: str, turn: str) -> tuple[Operand, ...]:
+    """x, weight, cos and sin. Where the op has none, x stands in and is not read."""
+    x, weight = given[0], given[0 if norm == "none" else 1]
+    if turn == "none":
+        return x, weight, x, x
+    if turn == "complex":
+        return x, weight, _as_real(given[-1]), x
+    return x, weight, given[-2], given[-1]
+
+
+def one_pass(op: str, tuning: Tuning, turn: str, *, threads: int, lanes: int) -> Kernel:
+    """Mirror an eager RMSNorm with ``threads`` threads to a row, on rows that they read at once."""
+    plan_fused = _planner(tuning, "fused", turn, lanes)
+
+    def with_statistics(launch: Launch, statistics: torch.Tensor, record: int = 1) -> Launch:
+        def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
+            return (*_operands(tensors, "fused", turn), statistics), (*scalars, record)
+
+        return dataclasses.replace(launch, prepare=prepare)
+
+    def plan(call: Call) -> Launch:
+        x, weight = call.inputs[:2]
+        check_groups_of_four(x.shape[-1], 4 * threads, x=x, weight=weight)
+        if len(x.shape) > 3 and x.strides[1] == 1:
+            raise Unsupported("eager takes x for channels-last, and sums it in another order")
+        return with_statistics(plan_fused(call), NO_STATISTICS, record=0)
+
+    return Kernel(f"{op}.one_pass", plan, recording=with_statistics)
+
+
+def rotation(op: str, tuning: Tuning, turn: str) -> Kernel:
+    plan = _planner(tuning, "none", turn)
+
+    def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
+        return (*_operands(tensors, "none", turn), NO_STATISTICS), (0.0, 0)
+
+    return Kernel(op, lambda call: dataclasses.replace(plan(call), prepare=prepare))
+
+
+def two_pass(op: str, tuning: Tuning) -> Kernel:
+    """Eager's own RMSNorm, whatever its order, and then one kernel for the rotation."""
+    plan_rotation = _planner(tuning, "none", "full")
+
+    def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
+        x, weight, cos, sin = tensors
+        normed = F.rms_norm(x, x.shape[-1:], weight, scalars[0]).contiguous()
+        return (normed, normed, cos, sin, NO_STATISTICS), (0.0, 0)
+
+    def plan(call: Call) -> Launch:
+        x, _, cos, sin = call.inputs
+        launch = plan_rotation(Call(call.out, (dense(x.shape, x.dtype), cos, sin)))
+        return dataclasses.replace(launch, prepare=prepare)
+
+    return Kernel(f"{op}.two_pass", plan)
+
+
+def cast_two_pass(op: str, tuning: Tuning, turn: str) -> Kernel:
+    """Eager's own mean of squares, and then one kernel for all that follows it."""
+    plan = _planner(tuning, "cast", turn)
+
+    def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
+        mean = tensors[0].float().pow(2).mean(-1, keepdim=True)
+        rstds = torch.rsqrt(mean + scalars[0]).contiguous()
+        return (*_operands(tensors, "cast", turn), rstds), (0.0, 0)
+
+    return Kernel(f"{op}.two_pass", lambda call: dataclasses.replace(plan(call), prepare=prepare))

@@ -1,0 +1,43 @@
+"""What the kernels that work on whole rows share."""
+
+import torch
+import triton
+import triton.language as tl
+
+from portable_fusions.spec import Unsupported, View
+
+NO_STATISTICS = torch.empty(0, dtype=torch.float32, device="cpu")  # a null pointer of that type
+
+
+def check_groups_of_four(width: int, widest: int, **operands: View) -> None:
+    """Eager's norms sum in another order unless they can read four elements at a time."""
+    if width % 4:
+        raise Unsupported(f"width {width} is not a multiple of 4")
+    for name, view in operands.items():
+        if view.alignment < 4 * view.dtype.itemsize:
+            raise Unsupported(f"{name} does not start on a multiple of 4 elements")
+    if width > widest:
+        raise Unsupported(f"width {width} is above {widest}")
+
+
+@triton.jit
+def lines(total: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """This program's rows. Those past the end repeat the last, which spares a row mask."""
+    return tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), total - 1)
+
+
+@triton.jit
+def quarters(tile: tl.tensor) -> tl.tuple:
+    """Each row's first, second, third and fourth of every four elements: one eager thread's."""
+    even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 4, 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    """Eager's ``rsqrtf``: the hardware's, which flushes subnormals unless they are scaled up."""
+    tiny = tl.abs(x) < 1.1754943508222875e-38
+    root = tl.rsqrt(tl.where(tiny, x * 16777216.0, x))
+    return tl.where(tiny, root * 4096.0, root)

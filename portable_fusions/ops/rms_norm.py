@@ -1,0 +1,147 @@
+"""RMSNorm, as torch computes it and as models that cast before the weight do, alone and rotated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+
+from portable_fusions import compat, dispatch
+from portable_fusions.ops import rope
+from portable_fusions.ops.probes import Probes
+from portable_fusions.spec import (
+    DTYPES,
+    ArgumentError,
+    Arguments,
+    Op,
+    Shape,
+    Tensors,
+    Unsupported,
+)
+
+
+def rms_norm_rope(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    *,
+    eps: float = 1e-6,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """``F.rms_norm`` over the last axis, then adjacent pairs rotated in fp32, with eager's bits.
+
+    For ``x`` of ``[batch, tokens, heads, width]`` the tables are ``[tokens, width]`` or
+    ``[batch, tokens, width]``. Tables with as many axes as ``x`` broadcast as they are. ``x`` and
+    ``out`` may be slices of larger tensors; neither is copied.
+    """
+    tensors = over_heads(x, weight, cos, sin)
+    return dispatch.run(RMS_NORM_ROPE, tensors, (eps,), out)
+
+
+def over_heads(x: torch.Tensor, weight: torch.Tensor, *tables: torch.Tensor) -> Tensors:
+    """The operands, with an axis for the heads in each table that lacks one."""
+    for name, value in zip(("x", "cos", "sin"), (x, *tables), strict=True):
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"rms_norm_rope: {name} must be a tensor, not {type(value).__name__}")
+    return x, weight, *[t.unsqueeze(-2) if 1 < t.ndim < x.ndim else t for t in tables]
+
+
+def _normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def _normed_and_rotated(
+    x: torch.Tensor, weight: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, eps: float
+) -> torch.Tensor:
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ArgumentError(f"rms_norm_rope: x needs a last axis of even width, but is {x.shape}")
+    for name, table in (("cos", cos), ("sin", sin)):
+        sizes = zip(reversed(table.shape), reversed(x.shape), strict=False)
+        if table.ndim > x.ndim or any(size != 1 and size != needed for size, needed in sizes):
+            raise ArgumentError(
+                f"rms_norm_rope: {name}, taken as {table.shape}, does not fit x of {x.shape}: "
+                "pass [tokens, width] or [batch, tokens, width] for [batch, tokens, heads, width]"
+            )
+    return rope.rotated(_normed(x, weight, eps), cos, sin)
+
+
+def _cast_normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    mean = x.float().pow(2).mean(-1, keepdim=True)
+    return (x * torch.rsqrt(mean + eps)).to(weight.dtype) * weight
+
+
+def _statistics(x: torch.Tensor, weight: torch.Tensor, *rest: float) -> torch.Tensor:
+    """Each row's fp32 rstd. It shows a wrong order in many rows; outputs in few."""
+    return compat.rms_norm_rstd(x, weight, rest[-1])
+
+
+def _shape(x: Shape, weight: Shape) -> Shape:
+    if not x or weight != x[-1:]:
+        raise Unsupported("the weight is not a vector as wide as x")
+    return x
+
+
+def _probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
+    make = Probes(dtype)
+    width = width or 128
+    yield (make.hard_rows(width), make.normal(width)), (1e-6,)
+    yield (make.edge_rows(width), make.normal(width)), (0.0,)
+    yield (make.edge_rows(width), make.refolded(make.specials(), width)[0]), (1e-5,)
+    yield (make.refolded(make.every_value(), width), make.normal(width)), (1e-6,)
+
+
+def _rotated_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
+    make, wide = Probes(dtype), Probes(torch.float32)
+    for (x, weight), scalars in _probes(dtype, width):
+        yield (x, weight, *wide.normal(2, *x.shape)), scalars
+    for (x, cos, sin), _ in rope.rotation_probes(dtype, width):
+        weight = make.normal(x.shape[-1] // 2).repeat_interleave(2)  # keeps equal pairs equal
+        yield (x, weight, cos, sin), (1e-6,)
+
+
+def _complex_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
+    for (x, weight, cos, sin), scalars in _rotated_probes(dtype, width):
+        yield (x, weight, rope.as_complex(cos, sin)), scalars
+
+
+def _example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
+    return rope.heads_example(make, tokens, width)[:2], (1e-6,)
+
+
+def _complex_example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
+    x, weight, cos, sin = rope.heads_example(make, tokens, width)
+    return (x, weight, rope.as_complex(cos, sin)), (1e-6,)
+
+
+RMS_NORM = Op(
+    "rms_norm",
+    eager=_normed,
+    shape=_shape,
+    probes=_probes,
+    example=_example,
+    statistics=_statistics,
+    autocasts_to_fp32=True,
+)
+RMS_NORM_ROPE = Op(
+    "rms_norm_rope",
+    eager=_normed_and_rotated,
+    shape=lambda x, weight, cos, sin: rope.rotation_shape(_shape(x, weight), cos, sin),
+    probes=_rotated_probes,
+    example=lambda make, tokens, width: (rope.heads_example(make, tokens, width), (1e-6,)),
+    statistics=_statistics,
+    autocasts_to_fp32=True,
+    own_dtypes={2: DTYPES, 3: DTYPES},
+)
+CAST_RMS_NORM = Op(
+    "cast_rms_norm", eager=_cast_normed, shape=_shape, probes=_probes, example=_example
+)
+CAST_RMS_NORM_COMPLEX_ROPE = Op(
+    "cast_rms_norm_complex_rope",
+    eager=lambda x, weight, turns, eps: rope.rotated_complex(_cast_normed(x, weight, eps), turns),
+    shape=lambda x, weight, turns: rope.complex_shape(_shape(x, weight), turns),
+    probes=_complex_probes,
+    example=_complex_example,
+    own_dtypes={2: (torch.complex64,)},
+)

@@ -1,0 +1,25 @@
+"""``torch.compile(module, backend="portable_fusions")``, which finds this by its entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from portable_fusions import ledger
+from portable_fusions.rewrite.rewriter import rewrite
+from portable_fusions.spec import PLAIN, Decision
+
+
+def compile_graph(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Replace the chains that match. All else runs as eager runs it; no code is generated."""
+    if all(type(each) in PLAIN for each in inputs if isinstance(each, torch.Tensor)):
+        rewrite(module)
+        return module.forward
+
+    def unchanged(*inputs: Any) -> Any:
+        ledger.record("a compiled graph", Decision(None, "it uses a tensor subclass"))
+        return module.forward(*inputs)
+
+    return unchanged

@@ -1,0 +1,83 @@
+"""``patch`` on each supported family's real classes, at a tiny size."""
+
+import pytest
+import torch
+
+import portable_fusions as pf
+from portable_fusions.cli.workload import Job, Workload
+from portable_fusions.compat import HAS_FUSED_RMS_NORM
+from tests.support.checks import assert_identical
+
+# Both streams of a joint block, apart from its attention and its activation.
+JOINT = {"layer_norm_modulate": 2, "residual_layer_norm_modulate": 2, "gated_residual": 2}
+SINGLE = {"layer_norm_modulate": 1, "rms_norm_rope": 2, "copy": 1, "gated_residual": 1}
+CHAINS = {
+    "flux2-tiny": [
+        {**JOINT, "rms_norm_rope": 4, "packed_swiglu": 2},
+        {**SINGLE, "packed_swiglu": 1},
+    ],
+    "flux1-tiny": [{**JOINT, "rms_norm_rope": 4}, {**SINGLE, "gelu_tanh": 1}],
+    "sd3.5-tiny": [  # with a second attention, plain, and last
+        {**JOINT, "layer_norm_modulate": 1, "modulate": 2, "gated_residual": 3, "cast_rms_norm": 6},
+        {**JOINT, "cast_rms_norm": 4},
+        {**dict.fromkeys(JOINT, 1), "cast_rms_norm": 4},
+    ],
+    "qwen-image-tiny": [{**JOINT, "cast_rms_norm_complex_rope": 4}],
+    "wan-tiny": [
+        {"layer_norm_modulate_fp32": 2, "gated_residual_fp32": 2, "strided_rope": 2}
+        | ({"rms_norm": 4} if HAS_FUSED_RMS_NORM else {})  # at its real widths it is left to eager
+    ],
+}
+
+
+def run(name, device, dtype, sizes):
+    """Yields the patched model's report after each size, having held its output to eager's."""
+    model = None
+    for size in sizes:
+        work = Workload(Job(name, str(device), dtype, seed=0, size=size))
+        model = model or work.contender("patched")
+        with pf.mode("auto", strict=True):
+            assert_identical(work.denoise(model, 1), work.denoise(work.model, 1))
+        yield pf.report(model).to_dict()
+
+
+@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_same_chains_match_at_every_size_and_the_third_costs_nothing(
+    name, device, traces, checks
+):
+    costs = []
+    for report in run(name, device, "bfloat16", sizes=(64, 96, 32, 80)):
+        assert [block["chains"] for block in report["blocks"]] == CHAINS[name]
+        costs.append((len(traces), len(checks)))
+    assert costs[1] == costs[2] == costs[3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("name", CHAINS)
+def test_other_dtypes(name, dtype, device):
+    [report] = run(name, device, dtype, sizes=[64])
+    assert report["fused"] >= 16
+
+
+def test_the_report_names_the_largest_chain_left(device):
+    [report] = run("wan-tiny", device, "bfloat16", sizes=[64])
+    assert report["blocks"][0]["largest_unfused"][-3:] == ["to", "layer_norm", "to"]
+
+
+def test_a_batch_with_a_prompt_mask_and_modulation_by_token(device, randn):
+    work = Workload(Job("qwen-image-tiny", str(device), "bfloat16", seed=0))
+    for module in work.model.modules():
+        module.zero_cond_t = True  # as the editing checkpoints have it
+    model = work.contender("patched")
+    call = {
+        "hidden_states": randn(2, 8, 64),
+        "encoder_hidden_states": randn(2, 5, 48),
+        "encoder_hidden_states_mask": (torch.arange(10, device=device) < 8).view(2, 5),
+        "timestep": randn(2).abs(),
+        "img_shapes": [[(1, 2, 2), (1, 2, 2)]] * 2,
+    }
+    with pf.mode("auto", strict=True):
+        assert_identical(model(**call).sample, work.model(**call).sample)
+    assert pf.report(model).to_dict()["blocks"][0]["chains"] == CHAINS["qwen-image-tiny"][0]
