@@ -81,6 +81,14 @@ def allocator(
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
+def _view_publicly(base: torch.Tensor, shape: Any, strides: Any, skip: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + skip)
+
+
+# A view that starts ``skip`` elements after its base. Autograd may not know that it is one.
+untracked_view = _find("_C._dynamo.guards._reinterpret_tensor", _view_publicly)
+
+
 def likeness(model: torch.Tensor) -> Callable[[Any], bool]:
     """A test for a tensor that is like this plain one in all but its data and its address.
 

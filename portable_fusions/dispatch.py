@@ -22,24 +22,28 @@ _plans: dict[tuple[Any, ...], tuple[tuple[_Guards, Plan], ...]] = {}
 def run(
     op: Op, tensors: Tensors, scalars: Scalars = (), out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Run the op with a verified kernel, or as its eager expression.
-
-    An op with several results gives a tuple of them, which only rewritten graphs ever see.
-    """
+    """Run a user's call with a verified kernel, or as its eager expression."""
     if out is not None:
         check_out(op, tensors, out)
     if torch.compiler.is_dynamo_compiling():
         return _deliver(op, op.eager(*tensors, *scalars), out)
+    result: torch.Tensor = run_unchecked(op, tensors, scalars, out)
+    if out is not None:
+        torch.autograd.graph.increment_version(out)  # autograd does not see a kernel write
+    return result
+
+
+def run_unchecked(
+    op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None
+) -> Any:
+    """The same, for a caller whose ``out`` is new memory. Several results come as a tuple."""
     plan = choose(op, tensors, scalars, out)
     if plan.runner is None and op.apart:
-        return op.apart(*tensors, *scalars)  # type: ignore[no-any-return]
+        return op.apart(*tensors, *scalars)
     ledger.record(op.name, plan.decision)
     if plan.runner is None:
         return _deliver(op, op.eager(*tensors, *scalars), out)
-    if out is None:
-        return plan.runner(None, tensors, scalars)
-    torch.autograd.graph.increment_version(out)
-    return plan.runner((out,), tensors, scalars)
+    return plan.runner(None if out is None else (out,), tensors, scalars)
 
 
 def choose(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Plan:

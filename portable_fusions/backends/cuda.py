@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from portable_fusions import compat
 from portable_fusions.backends import portable
 from portable_fusions.device import Device
@@ -32,6 +34,11 @@ def ladders(flat: Tuning = POINTWISE, rowwise: Tuning = ROWWISE) -> dict[str, tu
         own += [
             heads.one_pass("rms_norm", flat, "none", **order),
             heads.one_pass("rms_norm_rope", flat, "full", **order),
+        ]
+    if torch.__version__ >= "2.10":  # where mean took its present order
+        own += [
+            heads.cast_one_pass("cast_rms_norm", flat, "none", lanes=32),
+            heads.cast_one_pass("cast_rms_norm_complex_rope", flat, "complex", lanes=32),
         ]
     return portable.ladders(flat, *own)
 

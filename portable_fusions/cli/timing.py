@@ -65,7 +65,7 @@ def host_timer(where: Device, function: Callable[..., Any], arguments: Sequence[
 
 def other_kernel_ms(where: Device, work: Callable[[], Any]) -> float | None:
     """Device time outside matrix products and attention, or None if the profiler sees none."""
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         wall_seconds(where, work)
     events = profile.events()
     kernels = (e for e in events if e.device_type.name != "CPU" and not e.is_user_annotation)

@@ -90,3 +90,9 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr) -> tl.tens
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Load and widen: all arithmetic is fp32, as eager's is."""
     return tl.load(pointers, mask).to(tl.float32)
+
+
+@triton.jit
+def load_once(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load what is not needed again, so that the cache keeps the result for the next kernel."""
+    return tl.load(pointers, mask, eviction_policy="evict_first").to(tl.float32)

@@ -38,24 +38,36 @@ Operand = TypeVar("Operand", torch.Tensor, View)
 
 
 @triton.jit
-def sum_of_squares(tile: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """In the order of eager's fused RMSNorm: four elements to a thread, then lanes, then warps.
-
-    Eager has more threads than a narrow row needs, but those only add zeros.
-    """
-    ROWS: tl.constexpr = tile.shape[0]
-    USED: tl.constexpr = min(LANES, tile.shape[1] // 4)
-    WARPS: tl.constexpr = tile.shape[1] // 4 // USED
-    first, second, third, fourth = quarters(tile)
-    total = tl.fma(fourth, fourth, tl.fma(third, third, tl.fma(second, second, first * first)))
+def halved(totals: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Add up each row's threads as eager does: upper half into lower, lanes and then warps."""
+    ROWS: tl.constexpr = totals.shape[0]
+    USED: tl.constexpr = min(LANES, totals.shape[1])
+    WARPS: tl.constexpr = totals.shape[1] // USED
     # A sum over an axis of two has only one order.
     for level in tl.static_range(6):
         if USED >> level > 1:
-            total = tl.sum(tl.reshape(total, (ROWS, WARPS, 2, USED >> level + 1)), 2)
+            totals = tl.sum(tl.reshape(totals, (ROWS, WARPS, 2, USED >> level + 1)), 2)
     for level in tl.static_range(5):
         if WARPS >> level > 1:
-            total = tl.sum(tl.reshape(total, (ROWS, 2, WARPS >> level + 1)), 1)
-    return tl.reshape(total, (ROWS, 1))
+            totals = tl.sum(tl.reshape(totals, (ROWS, 2, WARPS >> level + 1)), 1)
+    return tl.reshape(totals, (ROWS, 1))
+
+
+@triton.jit
+def sum_of_squares(tile: tl.tensor, NORM: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """In the order of eager's fused RMSNorm, or of its ``mean`` over 64 or 128 rounded squares.
+
+    A thread has four neighbouring elements. Eager's threads beyond a narrow row only add zeros.
+    """
+    if NORM == "fused":
+        a, b, c, d = quarters(tile)
+        total = halved(tl.fma(d, d, tl.fma(c, c, tl.fma(b, b, a * a))), LANES)
+    elif tile.shape[1] == 128:
+        a, b, c, d = quarters(tile * tile)
+        total = halved(a + b + c + d, LANES)
+    else:  # below 128, mean reads an element at a time
+        total = halved(tile * tile, 64)
+    return total
 
 
 @triton.jit
@@ -102,9 +114,10 @@ def norm_and_turn(
 
     none:   x
     fused:  r(weight * (rstd * x)), with rstd = rsqrt(sum_of_squares / WIDTH + eps)
-    cast:   r(r(x * rstd) * weight), with rstd read from ``rstds``
+    cast:   r(r(x * rstd) * weight), likewise
+    given:  the same as cast, with rstd read from ``rstds``
 
-    With ``record``, the fused norm writes ``rstds``, for the gate.
+    With ``record``, a norm that computes rstd writes it to ``rstds``, for the gate.
     """
     DTYPE: tl.constexpr = out.dtype.element_ty
     line = lines(total, BLOCK)
@@ -120,23 +133,25 @@ def norm_and_turn(
     if NORM != "none":
         # The stride is zero, but a literal zero is folded away together with the alignment.
         weights = load(seek(weight, 0, weight_row, (batch, row, 0), VECTOR) + at, inside)
-    if NORM == "fused":
+    if NORM == "given":
+        rstd = tl.load(rstds + line)[:, None]
+    elif NORM != "none":
         if WIDTH == PADDED:
-            mean = sum_of_squares(tile, LANES) * (1.0 / WIDTH)
+            mean = sum_of_squares(tile, NORM, LANES) * (1.0 / WIDTH)
         else:
-            mean = tl.div_rn(sum_of_squares(tile, LANES), WIDTH * 1.0)
+            mean = tl.div_rn(sum_of_squares(tile, NORM, LANES), WIDTH * 1.0)
         rstd = rsqrt(mean + eps)
+    if NORM == "fused":
         tile = rounded(weights * (rstd * tile), DTYPE, BY_BITS)
-    if NORM == "cast":
-        tile = rounded(tile * tl.load(rstds + line)[:, None], DTYPE, BY_BITS)
-        tile = rounded(tile * weights, DTYPE, BY_BITS)
+    elif NORM != "none":
+        tile = rounded(rounded(tile * rstd, DTYPE, BY_BITS) * weights, DTYPE, BY_BITS)
     if TURN != "none":
         cos = seek(cos, cos_batch, cos_row, (batch, row, head * cos_head), VECTOR)
         sin = seek(sin, sin_batch, sin_row, (batch, row, head * sin_head), VECTOR)
         tile = rounded(rotated(tile, cos + at, sin + at, inside, TURN), DTYPE, BY_BITS)
     out = seek(out, out_batch, out_row, (batch, row, head * out_head), VECTOR)
     tl.store(out + at, tile, inside)
-    if NORM == "fused":  # noqa: SIM102 (the outer test is made at compile time)
+    if NORM == "fused" or NORM == "cast":  # noqa: SIM102 (the outer test is made at compile time)
         if record != 0:
             tl.store(rstds + line[:, None], rstd)
 # fmt: on
@@ -151,7 +166,7 @@ def _planner(tuning: Tuning, norm: str, turn: str, lanes: int = 0) -> Callable[[
         if rows.width > WIDEST_ROW:
             raise Unsupported(f"width {rows.width} is above {WIDEST_ROW}")
         padded = max(4, triton.next_power_of_2(rows.width))
-        elements = 8 * tuning.block
+        elements = 16 * tuning.block  # twice a pointwise kernel's, which suits the longer wait
         block = max(1, elements // padded)
         warps = min(16, tuning.warps * max(1, padded // elements))
         return Launch(
@@ -187,24 +202,45 @@ def _operands(given: tuple[Operand, ...], norm: str, turn: str) -> tuple[Operand
     return x, weight, given[-2], given[-1]
 
 
-def one_pass(op: str, tuning: Tuning, turn: str, *, threads: int, lanes: int) -> Kernel:
-    """Mirror an eager RMSNorm with ``threads`` threads to a row, on rows that they read at once."""
-    plan_fused = _planner(tuning, "fused", turn, lanes)
+def _one_pass(
+    op: str, tuning: Tuning, norm: str, turn: str, lanes: int, check: Callable[[View, View], None]
+) -> Kernel:
+    plan_launch = _planner(tuning, norm, turn, lanes)
 
     def with_statistics(launch: Launch, statistics: torch.Tensor, record: int = 1) -> Launch:
         def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
-            return (*_operands(tensors, "fused", turn), statistics), (*scalars, record)
+            return (*_operands(tensors, norm, turn), statistics), (*scalars, record)
 
         return dataclasses.replace(launch, prepare=prepare)
 
     def plan(call: Call) -> Launch:
-        x, weight = call.inputs[:2]
+        check(*call.inputs[:2])
+        return with_statistics(plan_launch(call), NO_STATISTICS, record=0)
+
+    return Kernel(f"{op}.one_pass", plan, recording=with_statistics)
+
+
+def one_pass(op: str, tuning: Tuning, turn: str, *, threads: int, lanes: int) -> Kernel:
+    """Mirror an eager RMSNorm with ``threads`` threads to a row, on rows that they read at once."""
+
+    def check(x: View, weight: View) -> None:
         check_groups_of_four(x.shape[-1], 4 * threads, x=x, weight=weight)
         if len(x.shape) > 3 and x.strides[1] == 1:
             raise Unsupported("eager takes x for channels-last, and sums it in another order")
-        return with_statistics(plan_fused(call), NO_STATISTICS, record=0)
 
-    return Kernel(f"{op}.one_pass", plan, recording=with_statistics)
+    return _one_pass(op, tuning, "fused", turn, lanes, check)
+
+
+def cast_one_pass(op: str, tuning: Tuning, turn: str, *, lanes: int) -> Kernel:
+    """Mirror eager's ``mean`` at the two widths where its order is the same for any row count."""
+
+    def check(x: View, weight: View) -> None:
+        if x.shape[-1] not in (64, 128):
+            raise Unsupported(f"width {x.shape[-1]} is not 64 or 128")
+        if any(n > 1 and step == 1 for n, step in zip(x.shape, x.strides[:-1], strict=False)):
+            raise Unsupported("the rows of x overlap, so eager may square it into another layout")
+
+    return _one_pass(op, tuning, "cast", turn, lanes, check)
 
 
 def rotation(op: str, tuning: Tuning, turn: str) -> Kernel:
@@ -235,11 +271,11 @@ def two_pass(op: str, tuning: Tuning) -> Kernel:
 
 def cast_two_pass(op: str, tuning: Tuning, turn: str) -> Kernel:
     """Eager's own mean of squares, and then one kernel for all that follows it."""
-    plan = _planner(tuning, "cast", turn)
+    plan = _planner(tuning, "given", turn)
 
     def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
         mean = tensors[0].float().pow(2).mean(-1, keepdim=True)
         rstds = torch.rsqrt(mean + scalars[0]).contiguous()
-        return (*_operands(tensors, "cast", turn), rstds), (0.0, 0)
+        return (*_operands(tensors, "given", turn), rstds), (0.0, 0)
 
     return Kernel(f"{op}.two_pass", lambda call: dataclasses.replace(plan(call), prepare=prepare))

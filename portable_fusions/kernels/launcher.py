@@ -51,7 +51,7 @@ class Runner:
         self._direct: Callable[..., None] | None = None
         self._is_first = True
 
-    def __call__(self, outs: Tensors | None, tensors: Tensors, scalars: Scalars) -> torch.Tensor:
+    def __call__(self, outs: Tensors | None, tensors: Tensors, scalars: Scalars) -> Any:
         """Run the kernel into ``outs``, or into new tensors, on the device's current stream."""
         if not self._device.is_current():
             with self._device.entered():
@@ -69,7 +69,7 @@ class Runner:
             self._start_first(tensors, scalars)
         else:
             self._start_ordinarily(tensors, scalars)
-        return outs if self._results > 1 else outs[0]  # type: ignore[return-value]
+        return outs if self._results > 1 else outs[0]
 
     def compile_only(self, tensors: Tensors, scalars: Scalars) -> None:
         """Fill Triton's cache with the binary for tensors of these dtypes, and run nothing."""

@@ -13,7 +13,15 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
+from portable_fusions.kernels.common import (
+    Tuning,
+    as_int32,
+    entry_point,
+    load,
+    load_once,
+    rounded,
+    seek,
+)
 from portable_fusions.layout import WIDEST_ACCESS, as_rows
 from portable_fusions.spec import Call, Kernel, Launch, Unsupported
 
@@ -115,8 +123,8 @@ def gated_residual(
     """r(x + q(gate * update))"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
-    xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
-    updates = load(seek(update, update_batch, update_row, place, VECTOR) + lanes, inside)
+    xs = load_once(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
+    updates = load_once(seek(update, update_batch, update_row, place, VECTOR) + lanes, inside)
     gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
     result = gated(xs, gates, updates, gate.dtype.element_ty, out.dtype.element_ty, BY_BITS)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)

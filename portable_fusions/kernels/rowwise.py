@@ -22,8 +22,11 @@ def check_groups_of_four(width: int, widest: int, **operands: View) -> None:
 
 @triton.jit
 def lines(total: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """This program's rows. Those past the end repeat the last, which spares a row mask."""
-    return tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), total - 1)
+    """This program's rows, from the last: those are what the kernel before left in the cache.
+
+    Any beyond the first row repeat it, which spares every access a row mask.
+    """
+    return tl.maximum(total - 1 - (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)), 0)
 
 
 @triton.jit

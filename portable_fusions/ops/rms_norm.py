@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -68,11 +69,14 @@ def _normed_and_rotated(
 
 
 def _cast_normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    mean = x.float().pow(2).mean(-1, keepdim=True)
-    return (x * torch.rsqrt(mean + eps)).to(weight.dtype) * weight
+    return (x * _cast_rstd(x, eps)).to(weight.dtype) * weight
 
 
-def _statistics(x: torch.Tensor, weight: torch.Tensor, *rest: float) -> torch.Tensor:
+def _cast_rstd(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + rest[-1])
+
+
+def _statistics(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
     """Each row's fp32 rstd. It shows a wrong order in many rows; outputs in few."""
     return compat.rms_norm_rstd(x, weight, rest[-1])
 
@@ -135,7 +139,12 @@ RMS_NORM_ROPE = Op(
     own_dtypes={2: DTYPES, 3: DTYPES},
 )
 CAST_RMS_NORM = Op(
-    "cast_rms_norm", eager=_cast_normed, shape=_shape, probes=_probes, example=_example
+    "cast_rms_norm",
+    eager=_cast_normed,
+    shape=_shape,
+    probes=_probes,
+    example=_example,
+    statistics=_cast_rstd,
 )
 CAST_RMS_NORM_COMPLEX_ROPE = Op(
     "cast_rms_norm_complex_rope",
@@ -143,5 +152,6 @@ CAST_RMS_NORM_COMPLEX_ROPE = Op(
     shape=lambda x, weight, turns: rope.complex_shape(_shape(x, weight), turns),
     probes=_complex_probes,
     example=_complex_example,
+    statistics=_cast_rstd,
     own_dtypes={2: (torch.complex64,)},
 )

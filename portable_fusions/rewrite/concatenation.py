@@ -41,8 +41,8 @@ def write_in_place(graph: Graph) -> None:
     """Where a fused op makes a part, allocate the whole first and let the op write into it."""
     for node in graph.nodes:
         parts, axis = _read(node)
-        direct = [part for part in parts if _can_write(part, node) and parts.count(part) == 1]
-        if not direct or not _is_contiguous(node):
+        direct = [part for part in parts if fused_op(part) and has_place(part)]
+        if not direct:
             continue
         value = traced_value(node)
         shape = [
@@ -56,6 +56,13 @@ def write_in_place(graph: Graph) -> None:
             call = (part.target, *part.args) if part in direct else (RUNNERS[COPY], (part,), ())
             insert(node, traced_value(part), *call, out=out)
         nodes.replace(node, insert(node, value, operator.getitem, buffers, 0))
+
+
+def has_place(part: Node) -> bool:
+    """Whether the value is needed only as a part of a concatenation, and can be made there."""
+    whole, *others = part.users or [part]
+    is_part = not others and _read(whole)[0].count(part) == 1
+    return is_part and _is_contiguous(whole) and nodes.can_wait([part], whole)
 
 
 def allocate(
@@ -86,10 +93,6 @@ def _is_plain_part(part: torch.Tensor, whole: torch.Tensor) -> bool:
 def _is_contiguous(node: Node) -> bool:
     value = traced_value(node)
     return same(value.stride(), dense(value.shape, value.dtype).strides)
-
-
-def _can_write(part: Node, whole: Node) -> bool:
-    return bool(fused_op(part)) and len(part.users) == 1 and nodes.can_wait([part], whole)
 
 
 def _pieces(table: Node, parts: list[Node], axis: int, before: Node) -> list[Node]:

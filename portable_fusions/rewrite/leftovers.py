@@ -39,7 +39,7 @@ def largest_chain(graph: Graph) -> list[str]:
 
 def _written(node: Node) -> int:
     value = traced_value(node)
-    if not isinstance(value, torch.Tensor) or calls(node, *VIEWS, F.dropout):
+    if not isinstance(value, torch.Tensor) or calls(node, *VIEWS):
         return 0
     if any(is_alias(value, traced_value(each)) for each in node.all_input_nodes):
         return 0

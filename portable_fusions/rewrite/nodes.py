@@ -17,9 +17,9 @@ from portable_fusions.ops.rope import interleaved
 from portable_fusions.spec import Op, Scalars, Tensors
 
 
-def _runner(op: Op) -> Callable[..., torch.Tensor]:
-    def run(tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None) -> torch.Tensor:
-        return dispatch.run(op, tensors, scalars, out)
+def _runner(op: Op) -> Callable[..., Any]:
+    def run(tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None) -> Any:
+        return dispatch.run_unchecked(op, tensors, scalars, out)
 
     run.__name__ = run.__qualname__ = op.name
     return run
@@ -44,7 +44,6 @@ _READ_ONLY = (
     *("mul", "neg", "pow", "square", "mean", "rsqrt", "size", "to", "float", "contiguous"),
     *(torch.eq, "eq", "__eq__"),
 )
-_UNLESS_IN_PLACE = {F.silu: 1, F.dropout: 3}  # the position of ``inplace``
 
 
 def calls(node: Any, *targets: Any) -> bool:
@@ -81,9 +80,8 @@ def is_alias(a: Any, b: Any) -> bool:
 
 
 def is_read_only(node: Node) -> bool:
-    if calls(node, *_UNLESS_IN_PLACE):
-        position = _UNLESS_IN_PLACE[node.target]  # type: ignore[index]
-        return not (node.kwargs.get("inplace") or any(node.args[position:]))
+    if calls(node, F.silu):
+        return arguments(node, input=None, inplace=False)[1:] == [False]
     if node.op in ("placeholder", "get_attr") or fused_op(node) or node.meta.get("is_ours"):
         return True
     if isinstance(traced_value(node), torch.SymInt | torch.SymFloat):  # arithmetic on sizes
@@ -123,7 +121,7 @@ def erase(node: Node) -> None:
     inputs = node.all_input_nodes
     node.graph.erase_node(node)
     for each in sorted(inputs):  # the earlier first: erasing a later one may erase them too
-        # Dropout draws random numbers even if nothing uses its result.
-        needless = not each.users and is_read_only(each) and not calls(each, F.dropout, *PRODUCTS)
+        # Attention with dropout draws random numbers even if nothing uses its result.
+        needless = not each.users and is_read_only(each) and not calls(each, *PRODUCTS)
         if needless and each.op != "placeholder":
             erase(each)

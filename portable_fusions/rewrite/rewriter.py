@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from portable_fusions.compat import traced_value
 from portable_fusions.layout import is_row_major
-from portable_fusions.rewrite import concatenation, leftovers, lookahead, nodes
+from portable_fusions.rewrite import concatenation, leftovers, lookahead, nodes, views
 from portable_fusions.rewrite.patterns import Match, is_inexact_tensor
 from portable_fusions.rewrite.rules import CHAINS, MERGERS, Rule
 from portable_fusions.rewrite.tidy import tidy
@@ -36,11 +36,16 @@ def rewrite(module: GraphModule) -> Outcome:
     concatenation.split_rotations(graph)
     objections |= _apply(MERGERS, graph)
     concatenation.write_in_place(graph)
+    outcome = Outcome(
+        Counter(op.name for op in map(nodes.fused_op, graph.nodes) if op),
+        leftovers.near_misses(graph, objections),
+        leftovers.largest_chain(graph),
+    )
+    lookahead.compile_kernels(graph)
+    views.shortcut(graph)
     graph.lint()
     module.recompile()
-    lookahead.compile_kernels(graph)
-    chains = Counter(op.name for op in map(nodes.fused_op, graph.nodes) if op)
-    return Outcome(chains, leftovers.near_misses(graph, objections), leftovers.largest_chain(graph))
+    return outcome
 
 
 def _apply(rules: Iterable[Rule], graph: Graph) -> dict[Node, str]:

@@ -5,10 +5,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from portable_fusions.compat import HAS_FUSED_RMS_NORM, traced_value
+from portable_fusions.compat import HAS_FUSED_RMS_NORM, present_size, traced_value
 from portable_fusions.ops.layer_norm import (
     LAYER_NORM_MODULATE,
     LAYER_NORM_MODULATE_FP32,
@@ -26,7 +27,8 @@ from portable_fusions.ops.rms_norm import (
 from portable_fusions.ops.rope import COMPLEX_ROPE, ROPE, STRIDED_ROPE
 from portable_fusions.ops.swiglu import PACKED_SWIGLU, SWIGLU
 from portable_fusions.rewrite import steps
-from portable_fusions.rewrite.nodes import CATS, calls, same
+from portable_fusions.rewrite.concatenation import has_place
+from portable_fusions.rewrite.nodes import calls, same
 from portable_fusions.rewrite.patterns import Match, Pattern, read_product
 from portable_fusions.rewrite.steps import (
     cast,
@@ -39,8 +41,6 @@ from portable_fusions.rewrite.steps import (
     widened,
 )
 from portable_fusions.spec import Op
-
-_WIDEST_HEAD = 512  # on wider rows eager's RMSNorm keeps its threads busy, and is as fast
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,11 @@ def _has_vector_weight(match: Match) -> bool:
     return x.ndim > 0 and same(weight.shape, x.shape[-1:])
 
 
-def _is_head(match: Match) -> bool:
-    width = traced_value(match.names["x"]).shape[-1]
-    is_narrow = isinstance(width, int) and width <= _WIDEST_HEAD and width % 4 == 0
-    return is_narrow and HAS_FUSED_RMS_NORM
-
-
-def _is_concatenated(match: Match) -> bool:
-    user, *others = match.steps[0].users or [None]
-    return calls(user, *CATS) and not others
+def _are_many_heads(match: Match) -> bool:
+    """Eager's RMSNorm is one kernel too, and slow only on many rows too narrow for it."""
+    shape = [present_size(size) for size in traced_value(match.names["x"]).shape]
+    is_head = shape[-1] <= 512 and shape[-1] % 4 == 0
+    return HAS_FUSED_RMS_NORM and is_head and math.prod(shape) >= 2**19
 
 
 x, gate, up, update, scale, shift, weight, cos, sin = map(
@@ -116,7 +112,7 @@ CHAINS = (
     Rule(MODULATE, "x scale shift", x * (1 + scale) + shift),
     Rule(PACKED_SWIGLU, "x", silu(half(x, 0)) * half(x, 1), as_written=True),
     Rule(SWIGLU, "gate up", silu(gate) * up, as_written=True),
-    Rule(GELU_TANH, "x", steps.gelu_tanh(x), _is_concatenated),
+    Rule(GELU_TANH, "x", steps.gelu_tanh(x), lambda match: has_place(match.steps[0])),
     Rule(GATED_RESIDUAL_FP32, "x gate update",
          cast(widened(x) + (widened(update) | update) * gate, "x"), _is_narrowed),
     Rule(GATED_RESIDUAL, "x gate update", x + gate * update, _is_residual, as_written=True),
@@ -125,7 +121,7 @@ CHAINS = (
 # These run once rotations have been split over concatenations, and so stand beside their norms.
 MERGERS = (
     Rule(RMS_NORM_ROPE, "x weight cos sin", fused(ROPE, rms_norm(x, weight, eps), cos, sin)),
-    Rule(RMS_NORM, "x weight", rms_norm(x, weight, eps), _is_head),
+    Rule(RMS_NORM, "x weight", rms_norm(x, weight, eps), _are_many_heads),
     Rule(CAST_RMS_NORM_COMPLEX_ROPE, "x weight turns",
          fused(COMPLEX_ROPE, fused(CAST_RMS_NORM, x, weight, eps), turns)),
     Rule(RESIDUAL_LAYER_NORM_MODULATE, "x gate update scale shift",

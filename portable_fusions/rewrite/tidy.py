@@ -5,11 +5,19 @@ from __future__ import annotations
 import operator
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from portable_fusions.compat import traced_value
 from portable_fusions.ops.rope import interleaved
-from portable_fusions.rewrite.nodes import calls, can_wait, insert, is_real_tensor, replace
+from portable_fusions.rewrite.nodes import (
+    arguments,
+    calls,
+    can_wait,
+    insert,
+    is_real_tensor,
+    replace,
+)
 
 
 def tidy(graph: Graph) -> None:
@@ -18,6 +26,8 @@ def tidy(graph: Graph) -> None:
             _tidy_cast(node)
         elif calls(node, torch.empty_like) and len(node.args) == 1 and not node.kwargs:
             _tidy_interleaving(node)
+        elif calls(node, F.dropout):
+            _tidy_dropout(node)
 
 
 def _tidy_cast(node: Node) -> None:
@@ -33,6 +43,14 @@ def _tidy_cast(node: Node) -> None:
     if plain and before.device == after.device:
         changes = before.dtype != after.dtype
         replace(node, insert(node, after, "to", source, after.dtype) if changes else source)
+
+
+def _tidy_dropout(node: Node) -> None:
+    """Outside training it returns its argument."""
+    match arguments(node, input=None, p=0.5, training=True, inplace=False):
+        case [Node() as source, _, False, _]:
+            node.replace_all_uses_with(source)
+            node.graph.erase_node(node)
 
 
 def _tidy_interleaving(empty: Node) -> None:

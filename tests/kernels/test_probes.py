@@ -34,6 +34,13 @@ def test_another_summation_order(name, turn, use_ladders, checks, randn):
     assert_retired(BY_NAME[name], randn, by="probe")
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_another_order_of_mean(use_ladders, checks, randn):
+    wrong = heads.cast_one_pass("cast_rms_norm", Tuning(1024, 4, False), "none", lanes=16)
+    use_ladders(cast_rms_norm=(wrong,))
+    assert_retired(BY_NAME["cast_rms_norm"], randn, by="probe")
+
+
 def in_double(x, cos, sin):
     """A rotation whose products are not rounded, as an FMA leaves one of them."""
     turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)

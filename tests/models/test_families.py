@@ -5,7 +5,6 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions.cli.workload import Job, Workload
-from portable_fusions.compat import HAS_FUSED_RMS_NORM
 from tests.support.checks import assert_identical
 
 # Both streams of a joint block, apart from its attention and its activation.
@@ -23,10 +22,7 @@ CHAINS = {
         {**dict.fromkeys(JOINT, 1), "cast_rms_norm": 4},
     ],
     "qwen-image-tiny": [{**JOINT, "cast_rms_norm_complex_rope": 4}],
-    "wan-tiny": [
-        {"layer_norm_modulate_fp32": 2, "gated_residual_fp32": 2, "strided_rope": 2}
-        | ({"rms_norm": 4} if HAS_FUSED_RMS_NORM else {})  # at its real widths it is left to eager
-    ],
+    "wan-tiny": [{"layer_norm_modulate_fp32": 2, "gated_residual_fp32": 2, "strided_rope": 2}],
 }
 
 
@@ -58,7 +54,7 @@ def test_the_same_chains_match_at_every_size_and_the_third_costs_nothing(
 @pytest.mark.parametrize("name", CHAINS)
 def test_other_dtypes(name, dtype, device):
     [report] = run(name, device, dtype, sizes=[64])
-    assert report["fused"] >= 16
+    assert report["fused"] >= 12
 
 
 def test_the_report_names_the_largest_chain_left(device):

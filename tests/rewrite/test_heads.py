@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from portable_fusions import dispatch
 from portable_fusions.compat import HAS_FUSED_RMS_NORM
-from tests.support.checks import DTYPES
+from portable_fusions.ops.rms_norm import CAST_RMS_NORM
+from tests.support.checks import DTYPES, assert_identical, calls
 from tests.support.rewriting import rewritten
 
 HEAD = 64
@@ -84,12 +86,27 @@ def test_a_chain_becomes_its_op(op, function, args):
 
 @pytest.mark.skipif(not HAS_FUSED_RMS_NORM, reason="eager has no fused RMSNorm to mirror")
 @pytest.mark.usefixtures("cuda_order")
-def test_a_norm_that_is_used_twice_runs_apart_from_its_rotation(args):
+def test_a_norm_that_is_used_twice_runs_apart_and_is_fused_only_if_large(args, randn):
     def function(x, w, c, s):
         normed = norm(x, w)
         return normed, rope(normed, c, s)
 
-    assert rewritten(function, args).chains == {"rms_norm": 1, "rope": 1}
+    assert rewritten(function, args).chains == {"rope": 1}
+    large = (randn(2, 7, 600, HEAD), *args[1:])
+    assert rewritten(function, large).chains == {"rms_norm": 1, "rope": 1}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's mean has another order")
+@pytest.mark.usefixtures("cuda_order")
+@every_dtype
+@pytest.mark.parametrize(("width", "rung"), [(64, "one"), (128, "one"), (96, "two"), (2048, "two")])
+def test_a_cast_norm_is_exact_for_any_number_of_rows(width, rung, randn):
+    with calls() as made:
+        for rows in (1, 2, 5, 9, 16, 700):
+            x, weight = randn(1, rows, width), randn(width)
+            result = dispatch.run(CAST_RMS_NORM, (x, weight), (1e-6,))
+            assert_identical(result, cast_norm(x, weight))
+    assert {kernel for kernel, _ in made} == {f"cast_rms_norm.{rung}_pass"}
 
 
 def turned_by(x, c, s, halves):

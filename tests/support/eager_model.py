@@ -62,3 +62,14 @@ def mean_of_squares(rows):
 @np.errstate(all="ignore")
 def complex_product(a, b):
     return fma(a.real, b.real, -(a.imag * b.imag)), fma(a.real, b.imag, a.imag * b.real)
+
+
+@np.errstate(all="ignore")
+def narrow_mean(rows):
+    """``mean`` from torch 2.10 on, for fp32 rows of 64 or 128."""
+    totals = rows
+    if rows.shape[1] == 128:
+        totals = rows[:, 0::4] + rows[:, 1::4] + rows[:, 2::4] + rows[:, 3::4]
+    while totals.shape[1] > 1:
+        totals = np.add(*np.split(totals, 2, axis=1))
+    return totals[:, 0] * F32(1 / rows.shape[1])
