@@ -32,10 +32,20 @@ _module_globals = vars(torch.nn.modules.module)
 # Without it, as in torch 2.8, eager's RMSNorm is a chain of ops that no one-pass kernel mirrors.
 HAS_FUSED_RMS_NORM = _fused_rms_norm is not None and torch.__version__ >= "2.9"
 
+_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", lambda op, key: True)
+# From torch 2.12 on. If torch no longer says, assume that it does.
+AUTOCAST_WIDENS_RMS_NORM = any(
+    _has_kernel("aten::rms_norm", key) for key in ("AutocastCUDA", "AutocastXPU")
+)
+
 
 def rms_norm_rstd(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     """The fp32 factor by which eager's fused RMSNorm scales each row."""
     return _fused_rms_norm(x, x.shape[-1:], weight, eps)[1]  # type: ignore[no-any-return]
+
+
+def in_forward_ad() -> bool:
+    return getattr(_forward_ad, "_current_level", -1) >= 0
 
 
 def interception() -> str | None:
@@ -49,7 +59,7 @@ def interception() -> str | None:
                 return "a TorchFunctionMode"
     if _transforms_active():
         return "a torch.func transform"
-    if getattr(_forward_ad, "_current_level", -1) >= 0:
+    if in_forward_ad():
         return "forward-mode autograd"
     if _jit_tracing():
         return "torch.jit.trace"

@@ -23,11 +23,13 @@ class UsageError(Exception):
     """The command cannot run as asked. The message is shown as one line."""
 
 
-def whole_number(least: int, step: int = 1) -> Callable[[str], int]:
+def whole_number(least: int, step: int = 1, bits: int = 31) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) < 2**63 or int(text) % step:
+        if not text.isdecimal() or not least <= int(text) < 2**bits or int(text) % step:
             kind = "a whole number" if step == 1 else f"a multiple of {step}"
-            raise argparse.ArgumentTypeError(f"expected {kind} from {least} up, not {text!r}")
+            raise argparse.ArgumentTypeError(
+                f"expected {kind} from {least} up, below 2**{bits}, not {text!r}"
+            )
         return int(text)
 
     return parse

@@ -15,7 +15,7 @@ from rich.console import Console
 from portable_fusions import backends, bits, modes, report
 from portable_fusions.cli import cold, common, display, loading, timing
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, whole_number
-from portable_fusions.cli.families import PIXELS_PER_TOKEN
+from portable_fusions.cli.families import FRAMES_PER_LATENT, PIXELS_PER_TOKEN
 from portable_fusions.cli.presets import PRESETS
 from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.device import is_out_of_memory
@@ -23,6 +23,12 @@ from portable_fusions.reporting import describe_chains, describe_rest
 
 DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
 _CONTENDERS = ("eager", "patched", "inductor")
+
+
+def _frame_count(text: str) -> int:
+    if whole_number(1)(text) % FRAMES_PER_LATENT != 1:
+        raise argparse.ArgumentTypeError(f"expected 1, 5, 9 and so on, not {text!r}")
+    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder or hub id (default: flux2-klein-4b if the device can hold it, else flux2-tiny)",
     )
     add("--size", type=whole_number(pixels, pixels), help="image side (1024; Wan: 640; tiny: 64)")
-    add("--frames", type=whole_number(1), help="of a video (81; tiny: 5)")
+    add("--frames", type=_frame_count, help="of a video (81; tiny: 5)")
     add("--blocks", type=whole_number(1), help="keep only this many blocks of each kind")
     add("--steps", type=whole_number(1), default=4, help="denoising steps (4)")
     add("--rounds", type=whole_number(1), default=3, help="timed A-B-B-A rounds (3)")
-    add("--seed", type=whole_number(0), default=0, help="for weights, noise and prompt (0)")
+    add(
+        "--seed", type=whole_number(0, bits=63), default=0, help="for weights, noise and prompt (0)"
+    )
     add("--dtype", choices=DTYPES_BY_NAME, default="bfloat16", help="of the weights (bfloat16)")
     add("--mode", choices=modes.NAMES, help=f"for the patched model ({modes.VARIABLE}, or auto)")
     add("--inductor", action="store_true", help="also run torch.compile on each repeated block")

@@ -54,7 +54,8 @@ class Workload:
         """The model itself for ``eager``. The others are twins that share every weight with it."""
         if label == "eager":
             return self.model
-        twin = copy.deepcopy(self.model, {id(p): p for p in self.model.parameters()})
+        shared = (*self.model.parameters(), *self.model.buffers())
+        twin = copy.deepcopy(self.model, {id(tensor): tensor for tensor in shared})
         if label == "patched":
             return patch(twin)
         for block in repeated_blocks(twin):  # compile_repeated_blocks, which SD3 does not offer

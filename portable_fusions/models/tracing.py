@@ -101,6 +101,7 @@ class Tracer:
     def _backend(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
         self.outcome = rewrite.rewrite(module)
         graph = Graph(module)
+        graph.fault = self.outcome.refusal
         return lambda *inputs: graph.run(*inputs)
 
 

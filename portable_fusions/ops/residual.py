@@ -50,7 +50,7 @@ GATED_RESIDUAL = Op(
 )
 GATED_RESIDUAL_FP32 = Op(
     "gated_residual_fp32",
-    eager=lambda x, gate, update: (x.float() + update * gate).to(x.dtype),
+    eager=lambda x, gate, update: (x.float() + update.float() * gate).to(x.dtype),
     shape=layout.broadcast,
     probes=_fp32_probes,
     example=_fp32_example,

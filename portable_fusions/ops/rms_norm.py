@@ -126,7 +126,7 @@ RMS_NORM = Op(
     probes=_probes,
     example=_example,
     statistics=_statistics,
-    autocasts_to_fp32=True,
+    autocasts_to_fp32=compat.AUTOCAST_WIDENS_RMS_NORM,
 )
 RMS_NORM_ROPE = Op(
     "rms_norm_rope",
@@ -135,7 +135,7 @@ RMS_NORM_ROPE = Op(
     probes=_rotated_probes,
     example=lambda make, tokens, width: (rope.heads_example(make, tokens, width), (1e-6,)),
     statistics=_statistics,
-    autocasts_to_fp32=True,
+    autocasts_to_fp32=compat.AUTOCAST_WIDENS_RMS_NORM,
     own_dtypes={2: DTYPES, 3: DTYPES},
 )
 CAST_RMS_NORM = Op(

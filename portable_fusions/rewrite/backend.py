@@ -14,12 +14,13 @@ from portable_fusions.spec import PLAIN, Decision
 
 def compile_graph(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Replace the chains that match. All else runs as eager runs it; no code is generated."""
-    if all(type(each) in PLAIN for each in inputs if isinstance(each, torch.Tensor)):
-        rewrite(module)
+    is_plain = all(type(each) in PLAIN for each in inputs if isinstance(each, torch.Tensor))
+    refusal = rewrite(module).refusal if is_plain else "it uses a tensor subclass"
+    if refusal is None:
         return module.forward
 
     def unchanged(*inputs: Any) -> Any:
-        ledger.record("a compiled graph", Decision(None, "it uses a tensor subclass"))
+        ledger.record("a compiled graph", Decision(None, refusal))
         return module.forward(*inputs)
 
     return unchanged

@@ -11,16 +11,17 @@ from torch.fx import Graph, Node
 
 from portable_fusions import compat
 from portable_fusions.compat import traced_value
-from portable_fusions.rewrite.nodes import PRODUCTS, VIEWS, calls, fused_op, is_alias
+from portable_fusions.ops.rope import interleaved
+from portable_fusions.rewrite.nodes import PRODUCTS, VIEWS, calls, fused_op, is_alias, name_of
 from portable_fusions.rewrite.patterns import read_product
 
 
 def near_misses(graph: Graph, objections: dict[Node, str]) -> Counter[str]:
     """Calls that usually begin a chain. If one is left, a rule has probably stopped matching."""
     return Counter(
-        f"{_name(node)}: {objections.get(node, 'no rule matches the arithmetic around it')}"
+        f"{name_of(node)}: {objections.get(node, 'no rule matches the arithmetic around it')}"
         for node in graph.nodes
-        if calls(node, F.layer_norm, torch.view_as_complex)
+        if calls(node, F.layer_norm, torch.view_as_complex, interleaved)
         or (calls(node, F.silu) and any(map(read_product, node.users)))
     )
 
@@ -34,7 +35,7 @@ def largest_chain(graph: Graph) -> list[str]:
             joined = frozenset([node]).union(*(chains.get(n, ()) for n in node.all_input_nodes))
             chains.update(dict.fromkeys(joined, joined))
     largest = max(chains.values(), key=lambda chain: sum(map(_written, chain)), default=())
-    return [_name(node) for node in sorted(largest) if _written(node)]
+    return [name_of(node) for node in sorted(largest) if _written(node)]
 
 
 def _written(node: Node) -> int:
@@ -44,7 +45,3 @@ def _written(node: Node) -> int:
     if any(is_alias(value, traced_value(each)) for each in node.all_input_nodes):
         return 0
     return math.prod(map(compat.present_size, value.shape)) * value.element_size()
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))

@@ -52,6 +52,10 @@ def calls(node: Any, *targets: Any) -> bool:
     return is_call and node.target in targets
 
 
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
 def arguments(node: Node, **defaults: Any) -> list[Any]:
     """The call's arguments in the order of these parameters; none if it has any others."""
     given = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}

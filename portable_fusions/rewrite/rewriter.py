@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections import Counter
 from collections.abc import Iterable
@@ -17,20 +18,52 @@ from portable_fusions.rewrite.patterns import Match, is_inexact_tensor
 from portable_fusions.rewrite.rules import CHAINS, MERGERS, Rule
 from portable_fusions.rewrite.tidy import tidy
 
+_RESHAPES_IN_PLACE = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
+    *("resize_", "resize_as_", "as_strided_", "set_"),
+}
+
 
 @dataclass
 class Outcome:
-    """How many chains each op replaced, what looked like a chain but was left, with why, and the
-    calls of the largest chain that eager still runs."""
+    """What became of a graph. ``refusal`` is why, if it was left as it is.
+
+    ``chains`` counts what each op replaced, ``unmatched`` what looked like a chain but was left,
+    with why, and ``largest_unfused`` names the calls of the largest chain that eager still runs.
+    """
 
     chains: Counter[str] = field(default_factory=Counter)
     unmatched: Counter[str] = field(default_factory=Counter)
     largest_unfused: list[str] = field(default_factory=list)
+    refusal: str | None = None
 
 
 def rewrite(module: GraphModule) -> Outcome:
     """Rewrite a graph that Dynamo made, in place, and compile the kernels that it will need."""
-    graph = module.graph
+    if refusal := _refusal(module.graph):
+        return Outcome(refusal=refusal)
+    graph = copy.deepcopy(module.graph)
+    try:
+        outcome = _run_passes(graph)
+    except Exception as error:  # such as a size that depends on data; the original graph is whole
+        first_line = str(error).strip().partition("\n")[0]
+        return Outcome(refusal=f"rewriting failed ({type(error).__name__}: {first_line})")
+    module.graph = graph
+    return outcome
+
+
+def _refusal(graph: Graph) -> str | None:
+    """Why the traced values, on which every pass relies, would mislead here."""
+    for node in graph.nodes:
+        home = str(getattr(node.target, "__module__", ""))
+        if "functorch" in home or "forward_ad" in home or "dual_level" in nodes.name_of(node):
+            return "it uses torch.func or forward-mode autograd"
+        if node.op.startswith("call") and nodes.name_of(node).split(".")[0] in _RESHAPES_IN_PLACE:
+            return "it changes a tensor's shape in place"
+    return None
+
+
+def _run_passes(graph: Graph) -> Outcome:
     tidy(graph)
     objections = _apply(CHAINS, graph)
     concatenation.split_rotations(graph)
@@ -44,7 +77,6 @@ def rewrite(module: GraphModule) -> Outcome:
     lookahead.compile_kernels(graph)
     views.shortcut(graph)
     graph.lint()
-    module.recompile()
     return outcome
 
 

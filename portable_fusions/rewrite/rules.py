@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from portable_fusions.compat import HAS_FUSED_RMS_NORM, present_size, traced_value
 from portable_fusions.ops.layer_norm import (
     LAYER_NORM_MODULATE,
@@ -29,7 +31,7 @@ from portable_fusions.ops.swiglu import PACKED_SWIGLU, SWIGLU
 from portable_fusions.rewrite import steps
 from portable_fusions.rewrite.concatenation import has_place
 from portable_fusions.rewrite.nodes import calls, same
-from portable_fusions.rewrite.patterns import Match, Pattern, read_product
+from portable_fusions.rewrite.patterns import Match, Pattern, Typed, read_product
 from portable_fusions.rewrite.steps import (
     cast,
     every_other,
@@ -114,7 +116,8 @@ CHAINS = (
     Rule(SWIGLU, "gate up", silu(gate) * up, as_written=True),
     Rule(GELU_TANH, "x", steps.gelu_tanh(x), lambda match: has_place(match.steps[0])),
     Rule(GATED_RESIDUAL_FP32, "x gate update",
-         cast(widened(x) + (widened(update) | update) * gate, "x"), _is_narrowed),
+         cast(widened(x) + Typed((widened(update) | update) * gate, torch.float32), "x"),
+         _is_narrowed),
     Rule(GATED_RESIDUAL, "x gate update", x + gate * update, _is_residual, as_written=True),
 )
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from portable_fusions.compat import traced_value, untracked_view
+from portable_fusions.compat import in_forward_ad, traced_value, untracked_view
 from portable_fusions.rewrite import nodes
 from portable_fusions.spec import PLAIN
 
@@ -29,17 +29,31 @@ def shortcut(graph: Graph) -> None:
         values = list(map(traced_value, used))
         is_slow = len(group) > 1 or nodes.calls(group[0], "unflatten")
         is_plain = all(isinstance(v, torch.Tensor) and not v.requires_grad for v in values)
-        is_only_read = all(nodes.is_read_only(user) for node in used for user in node.users)
-        if not (is_slow and is_plain and is_only_read and nodes.can_wait(group, group[-1])):
+        is_only_read = is_plain and all(map(_is_only_read, used))
+        if not (is_slow and is_only_read and nodes.can_wait(group, group[-1])):
             continue
         sizes = {each: None for node in group for each in node.all_input_nodes if _is_size(each)}
         chain = _remembering(_extracted([base, *sizes], group, used))
-        views = nodes.insert(group[0], None, chain, base, *sizes)
+        views = nodes.insert(group[0], tuple(values), chain, base, *sizes)
         for position, (node, value) in enumerate(zip(used, values, strict=True)):
             view = nodes.insert(group[0], value, operator.getitem, views, position)
             node.replace_all_uses_with(view)
         for node in reversed(group):
             graph.erase_node(node)
+
+
+def _is_only_read(view: Node) -> bool:
+    """Whether neither the view nor an alias of it is written, or leaves the graph."""
+    for user in view.users:
+        shared = (nodes.is_alias(a, b) for a in _tensors(user) for b in _tensors(view))
+        if not nodes.is_read_only(user) or (any(shared) and not _is_only_read(user)):
+            return False
+    return True
+
+
+def _tensors(node: Node) -> Sequence[Any]:
+    value = traced_value(node)
+    return value if isinstance(value, tuple | list) else [value]
 
 
 def _is_size(node: Node) -> bool:
@@ -64,8 +78,7 @@ def _groups(graph: Graph) -> dict[Node, list[Node]]:
 
 
 def _only_views(node: Node, base: Node) -> bool:
-    value, whole = traced_value(node), traced_value(base)
-    parts = value if isinstance(value, tuple | list) else [value]
+    parts, whole = _tensors(node), traced_value(base)
     return bool(parts) and all(
         nodes.is_alias(part, whole) and part.dtype == whole.dtype for part in parts
     )
@@ -87,7 +100,7 @@ def _remembering(chain: Chain) -> Chain:
         nonlocal latest
         known, geometry = latest
         key = (base.shape, base.stride(), sizes)
-        if key == known:
+        if key == known and not in_forward_ad():
             return [untracked_view(base, shape, strides, skip) for shape, strides, skip in geometry]
         made, start = chain(base, *sizes), base.storage_offset()
         is_plain = type(base) in PLAIN and base.numel() > 0

@@ -193,6 +193,7 @@ def test_a_folder_without_a_transformer_is_bad_usage(config, run, tmp_path):
         (["compare", "--dtype=int8"], "bfloat16"),
         (["compare", "--size=100"], "a multiple of 16"),
         (["compare", "--steps=0"], "from 1 up"),
+        (["compare", "wan-tiny", "--frames=6"], "1, 5, 9"),
         (["bench", "relu"], "rms_norm_rope"),
         (["bench", "--width=3"], "a multiple of 2"),
         (["info", "--device=tpu"], "valid devices"),

@@ -14,13 +14,15 @@ from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.models.transformers import transformer_flux2
 
 import portable_fusions as pf
+from portable_fusions import compat
 from portable_fusions import device as devices
 from portable_fusions.cli import loading
 from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.models import audit, tracing
 from tests.support.checks import DTYPES, assert_identical, assert_same_bits
 
-SITES = 2 * 12 + 2 * 6  # tests/models/test_families.py has them op by op
+DOUBLE, SINGLE = 12, 6  # sites in each kind of block; test_families.py has them op by op
+SITES = 2 * DOUBLE + 2 * SINGLE
 
 
 def tiny(device, dtype=torch.bfloat16):
@@ -188,7 +190,7 @@ def test_a_hook_added_after_the_first_call_fires(model, eager, inputs):
         norm = each.transformer_blocks[1].norm2
         norm.register_forward_hook(lambda _, args, output: fired.append(1) or output * 2)
     assert_same(model, eager, call)
-    assert (len(fired), counts(model)) == (2, (2 * SITES - 10, 1))
+    assert (len(fired), counts(model)) == (2, (2 * SITES - DOUBLE, 1))
     assert "LayerNorm inside it has a hook" in str(pf.report(model))
 
 
@@ -206,7 +208,7 @@ def test_a_diffusers_hook_on_a_block_survives_patch_and_unpatch(eager, inputs):
     pf.patch(model)
     HookRegistry.check_if_exists_or_initialize(after).register_hook(ModelHook(), "after")
     assert_same(model, eager, call)
-    assert counts(model) == (SITES - 3, 0)
+    assert counts(model) == (SITES - SINGLE, 0)
     assert "1 not patched" in str(pf.report(model))
     hooks = before.forward, after.forward
     pf.unpatch(model)
@@ -231,7 +233,9 @@ def test_autocast(model, eager, inputs, device):
     with torch.autocast(device.type, torch.bfloat16):
         assert_same(model, eager, call)
     fallbacks = [call for call in pf.report(model).to_dict()["calls"] if not call["kernel"]]
-    assert [(call["op"], call["count"]) for call in fallbacks] == [("layer_norm_modulate", 10)]
+    counted = {call["op"]: call["count"] for call in fallbacks}
+    assert counted.pop("rms_norm_rope", 0) in (0, 12 * compat.AUTOCAST_WIDENS_RMS_NORM)
+    assert counted == {"layer_norm_modulate": 10}
 
 
 def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
@@ -244,7 +248,7 @@ def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
         block.attn.mlp_act_fn = Drifted()
     model = pf.patch(copy.deepcopy(eager))
     assert_same(model, eager, inputs())
-    assert counts(model) == (SITES - 2, 0)
+    assert counts(model) == (SITES - 4, 0)  # the cat loses its copy too
     assert "1 left unfused, silu: no rule matches" in str(pf.report(model))
 
 
@@ -278,7 +282,7 @@ def test_a_submodule_that_the_user_compiled_is_not_bypassed(model, inputs):
     graphs = []
     model.transformer_blocks[0].ff.compile(backend=lambda gm, _: graphs.append(gm) or gm)
     model(**inputs())
-    assert (len(graphs), counts(model)) == (1, (SITES - 10, 1))
+    assert (len(graphs), counts(model)) == (1, (SITES - DOUBLE, 1))
 
 
 class Shifty(torch.nn.SiLU):
@@ -308,7 +312,7 @@ class Noisy(torch.nn.SiLU):
     [
         (Shifty, "other bits"),
         (Counting, "writes to its inputs"),
-        (Noisy, f"{3 * (SITES - 1)} fused calls, 0 eager"),
+        (Noisy, f"{3 * (SITES - 2)} fused calls, 0 eager"),
     ],
 )
 def test_a_trace_is_checked_without_repeating_its_effects(kind, reported, eager, inputs, device):
@@ -349,7 +353,7 @@ def test_an_untraceable_block_runs_eager_and_is_tried_once(eager, inputs, monkey
     model, tried, trace = pf.patch(copy.deepcopy(eager)), [], tracing.Tracer.trace
     monkeypatch.setattr(tracing.Tracer, "trace", lambda *a: tried.append(1) or trace(*a))
     assert_same(model, eager, inputs())
-    assert (len(tried), counts(model)) == (2, (20, 2))
+    assert (len(tried), counts(model)) == (2, (2 * DOUBLE, 2))
     assert "tracing failed" in str(pf.report(model))
 
 
@@ -408,7 +412,7 @@ def test_real_capture_of_a_block(warm, model, eager, device, randn):
     call[0].copy_(randn(1, 16, 64))
     graph.replay()
     assert_identical(result, original(*call))
-    assert counts(model) == ((6, 0) if warm else (0, 1))
+    assert counts(model) == ((8, 0) if warm else (0, 1))
 
 
 def test_what_cannot_be_patched():

@@ -96,6 +96,16 @@ def test_no_weight_and_no_eps_run_eager(make):
     )
 
 
+@pytest.mark.gpu
+def test_under_autocast(make, device):
+    args = make()
+    with torch.autocast(device.type, torch.bfloat16):
+        result = pf.rms_norm_rope(*args)
+        assert_identical(result, expected(*args))
+        is_fused = pf.explain(pf.rms_norm_rope, *args).kernel is not None
+    assert is_fused == (result.dtype == torch.bfloat16)
+
+
 def test_under_torch_compile_it_is_its_expression(make):
     args = make()
     compiled = torch.compile(pf.rms_norm_rope, backend="eager", fullgraph=True)

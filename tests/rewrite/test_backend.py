@@ -1,11 +1,15 @@
 """``torch.compile(backend="portable_fusions")`` on a module of the user's own."""
 
 import importlib.metadata
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
+from portable_fusions.kernels.launcher import Runner
+from portable_fusions.rewrite import views
 from portable_fusions.rewrite.backend import compile_graph
 from tests.support.checks import assert_identical, calls
 from tests.support.processes import python
@@ -75,3 +79,58 @@ def test_a_tensor_subclass_is_left_to_its_own_code(block, randn):
     assert type(result) is Marked
     assert_identical(result, function(*args))
     assert made == [(None, "it uses a tensor subclass")]
+
+
+def joined(a, b):
+    return torch.cat([F.silu(a) * b, b])
+
+
+def reshaped_later(a, b):
+    b = b + 1
+    result = joined(a, b)
+    b.t_()
+    return result + b.sum()
+
+
+def tangent(a, b):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(forward_ad.make_dual(a, b)[1:][:, 2:] * 2).tangent
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (lambda a, b: torch.vmap(joined)(a, b), "torch.func"),
+        (tangent, "forward-mode"),
+        (reshaped_later, "shape in place"),
+    ],
+)
+def test_a_graph_whose_trace_would_mislead_runs_as_it_is(function, why, randn):
+    args, compiled = (randn(4, 8), randn(4, 8)), torch.compile(function, backend=compile_graph)
+    with calls() as made:
+        for _ in range(2):
+            assert_identical(compiled(*args), function(*args))
+    assert [(kernel, why in reason) for kernel, reason in made] == [(None, True)] * 2
+
+
+def test_a_pass_that_fails_leaves_the_original_graph(randn, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(views, "shortcut", mock.Mock(side_effect=KeyError("a size")))
+    args = randn(4, 8), randn(4, 8)
+    with calls() as made:
+        assert_identical(torch.compile(joined, backend=compile_graph)(*args), joined(*args))
+    assert made == [(None, "rewriting failed (KeyError: 'a size')")]
+
+
+def test_the_kernels_compiled_ahead_are_those_that_run(randn, checks, monkeypatch):
+    def function(x, gate):
+        x = x + gate * x
+        return x, joined(x, F.layer_norm(x, (64,)) * (1 + gate) + gate)
+
+    ahead = []
+    monkeypatch.setattr(
+        Runner, "compile_only", lambda self, *_: ahead.append(tuple(self._launch.constants.items()))
+    )
+    torch.compile(function, backend=compile_graph)(randn(4, 64), randn(64))
+    assert len(ahead) >= 3
+    assert set(ahead) == {signature.constants for signature in checks}

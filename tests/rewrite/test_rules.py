@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.checks import DTYPES, calls
+from portable_fusions.rewrite.backend import compile_graph
+from tests.support.checks import DTYPES, assert_identical, calls
 from tests.support.rewriting import rewritten
 
 WIDTH = 512
@@ -72,6 +73,17 @@ def test_after_another_norm_only_the_modulation_is_fused(normed, args):
 def test_a_chain_in_fp32(op, function, args):
     x, a, b = args
     assert rewritten(function, (x, a.float() / 3, b)).chains == {op: 1}
+
+
+def test_a_scalar_gate_in_fp32_promotes_only_what_is_widened(args):
+    x, a, b = args
+    gate = a[0, 0, 0].float() / 3
+    for function in (
+        lambda x, gate, b: (x.float() + b.float() * gate).to(x.dtype),
+        lambda x, gate, b: (x.float() + b * gate).to(x.dtype),
+    ):
+        compiled = torch.compile(function, backend=compile_graph)
+        assert_identical(compiled(x, gate, b), function(x, gate, b))
 
 
 def residual_then_norm(x, a, b):

@@ -44,7 +44,10 @@ def base_changed_in_between(x):
     return row[1:] * x[0][1:]
 
 
-@pytest.mark.parametrize("function", [written_through, base_changed_in_between, lambda x: x[0][1:]])
+@pytest.mark.parametrize(
+    "function",
+    [written_through, base_changed_in_between, lambda x: x[0][1:], lambda x: x[0][1:].contiguous()],
+)
 def test_a_view_that_is_written_or_returned_stays_a_true_view(function, recalled):
     compiled = torch.compile(lambda x: function(x + 0), backend=compile_graph, fullgraph=True)
     for _ in range(2):

@@ -28,6 +28,7 @@ def rewritten(function, args, dynamic=False):
     ):
         assert_identical(*pair)
     [outcome] = outcomes
+    assert outcome.refusal is None
     assert [why for kernel, why in made if kernel is None] == []
     assert len(made) >= outcome.chains.total()
     return outcome

@@ -33,6 +33,7 @@ def install():
         library.impl("mul.Tensor", _mul, "CPU")
         if compat.HAS_FUSED_RMS_NORM:
             library.impl("_fused_rms_norm", _fused_rms_norm, "CPU")
+            library.impl("_fused_rms_norm_backward", _fused_rms_norm_backward, "CPU")
     _overrides.append(library)
 
 
@@ -143,6 +144,13 @@ def _fused_rms_norm(x, normalized_shape, weight, eps):
     normed = normed if weight is None else normed * weight.detach()
     kept = (*outer, *[1] * len(normalized_shape))
     return x.new_empty(x.shape).copy_(normed), torch.from_numpy(rstd).reshape(kept)
+
+
+def _fused_rms_norm_backward(gradient, x, normalized_shape, rstd, weight, wanted):
+    """The CPU has none of its own. For one axis and a weight; nothing depends on its bits."""
+    normed, inner = x * rstd, gradient * weight
+    to_x = rstd * (inner - normed * (inner * normed).mean(-1, keepdim=True))
+    return to_x.to(x.dtype), (gradient * normed).flatten(0, -2).sum(0).to(weight.dtype)
 
 
 def _mean(x, dim, keepdim=False, dtype=None):
