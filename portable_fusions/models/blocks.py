@@ -23,6 +23,8 @@ class BlockForward:
 
     def __init__(self, block: torch.nn.Module, tracer: Tracer | None) -> None:
         self._block = weakref.ref(block)  # so that `del model` frees its memory at once
+        # Newer versions of Dynamo cannot look a method up on a class marked allow_in_graph.
+        self._class_namespace = next(vars(k) for k in type(block).__mro__ if "forward" in vars(k))
         self.tracer = tracer
         self.installed = False
         forwards[block] = self
@@ -45,7 +47,9 @@ class BlockForward:
         block = self._block()
         if block is None:
             raise ReferenceError("the block that this forward belongs to no longer exists")
-        if torch.compiler.is_dynamo_compiling() or self.tracer is None:
+        if torch.compiler.is_dynamo_compiling():
+            return self._class_namespace["forward"](block, *args, **kwargs)
+        if self.tracer is None:
             return type(block).forward(block, *args, **kwargs)
         token = ledger.owner.set(self.tracer.ledger)
         try:

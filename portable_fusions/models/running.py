@@ -43,7 +43,8 @@ class BlockCall:
         return self._run_traced(_context(self._block, inside), where)
 
     def _run_traced(self, context: Hashable, where: Device) -> Any:
-        tracer, call = self._tracer, (self._block, self._args, self._kwargs)
+        forward = type(self._block).forward  # looked up outside the trace: see BlockForward
+        tracer, call = self._tracer, (forward, (self._block, *self._args), self._kwargs)
         untrusted = failure = None
         try:
             result = tracer.replay(context, *call)

@@ -51,12 +51,12 @@ class Graph:
             raise _GraphError(error) from None
 
 
-def _enter(block: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # With no trace to use, Dynamo runs this frame as it is, but the frames below would then pick
     # up whatever the user has compiled for them. Leave, and let the caller run the original.
     if not torch.compiler.is_dynamo_compiling():
         return NOT_TRACED
-    return type(block).forward(block, *args, **kwargs)
+    return forward(*args, **kwargs)
 
 
 class Tracer:

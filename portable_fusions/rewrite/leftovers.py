@@ -22,8 +22,12 @@ def near_misses(graph: Graph, objections: dict[Node, str]) -> Counter[str]:
         f"{name_of(node)}: {objections.get(node, 'no rule matches the arithmetic around it')}"
         for node in graph.nodes
         if calls(node, F.layer_norm, torch.view_as_complex, interleaved)
-        or (calls(node, F.silu) and any(map(read_product, node.users)))
+        or (calls(node, F.silu) and _is_multiplied(node))
     )
+
+
+def _is_multiplied(node: Node) -> bool:
+    return any(read_product(u) or (calls(u, "to") and _is_multiplied(u)) for u in node.users)
 
 
 def largest_chain(graph: Graph) -> list[str]:

@@ -77,3 +77,12 @@ def test_a_batch_with_a_prompt_mask_and_modulation_by_token(device, randn):
     with pf.mode("auto", strict=True):
         assert_identical(model(**call).sample, work.model(**call).sample)
     assert pf.report(model).to_dict()["blocks"][0]["chains"] == CHAINS["qwen-image-tiny"][0]
+
+
+def test_under_torch_compile_a_patched_block_is_the_original(device):
+    torch.compiler.reset()
+    work = Workload(Job("wan-tiny", str(device), "bfloat16", seed=0, blocks=1))
+    model = work.contender("patched")
+    model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    assert_identical(work.denoise(model, 1), work.denoise(work.model, 1))
+    assert pf.report(model).to_dict()["fused"] == 0
