@@ -62,7 +62,8 @@ def seek(
     """A column of pointers to the vectors at ``place``: batch, row, and vector within the row."""
     batch, row, column = place
     vectors = batch.to(tl.int64) * batch_stride + row.to(tl.int64) * row_stride + column
-    ALIGNMENT: tl.constexpr = min(16, VECTOR * base.dtype.element_ty.primitive_bitwidth // 8)
+    BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
+    ALIGNMENT: tl.constexpr = BYTES if BYTES < 16 else 16  # in Triton 3.4, min gives no constant
     return tl.multiple_of(base + vectors * VECTOR, ALIGNMENT)[:, None]
 
 

@@ -41,7 +41,7 @@ Operand = TypeVar("Operand", torch.Tensor, View)
 def halved(totals: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """Add up each row's threads as eager does: upper half into lower, lanes and then warps."""
     ROWS: tl.constexpr = totals.shape[0]
-    USED: tl.constexpr = min(LANES, totals.shape[1])
+    USED: tl.constexpr = LANES if LANES < totals.shape[1] else totals.shape[1]
     WARPS: tl.constexpr = totals.shape[1] // USED
     # A sum over an axis of two has only one order.
     for level in tl.static_range(6):

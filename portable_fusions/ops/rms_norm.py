@@ -53,14 +53,21 @@ def _normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     return F.rms_norm(x, x.shape[-1:], weight, eps)
 
 
+def _fits(table: torch.Tensor, x: torch.Tensor) -> bool:
+    """Whether the table broadcasts to x, in terms that every version of Dynamo can trace."""
+    for axis in range(-table.ndim, 0):
+        if -axis > x.ndim or (table.shape[axis] != 1 and table.shape[axis] != x.shape[axis]):
+            return False
+    return True
+
+
 def _normed_and_rotated(
     x: torch.Tensor, weight: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, eps: float
 ) -> torch.Tensor:
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ArgumentError(f"rms_norm_rope: x needs a last axis of even width, but is {x.shape}")
     for name, table in (("cos", cos), ("sin", sin)):
-        sizes = zip(reversed(table.shape), reversed(x.shape), strict=False)
-        if table.ndim > x.ndim or any(size != 1 and size != needed for size, needed in sizes):
+        if not _fits(table, x):
             raise ArgumentError(
                 f"rms_norm_rope: {name}, taken as {table.shape}, does not fit x of {x.shape}: "
                 "pass [tokens, width] or [batch, tokens, width] for [batch, tokens, heads, width]"
