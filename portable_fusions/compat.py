@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,10 +44,6 @@ def rms_norm_rstd(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Te
     return _fused_rms_norm(x, x.shape[-1:], weight, eps)[1]  # type: ignore[no-any-return]
 
 
-def in_forward_ad() -> bool:
-    return getattr(_forward_ad, "_current_level", -1) >= 0
-
-
 def interception() -> str | None:
     """Name whatever is watching or redefining torch ops here, and so would miss a kernel."""
     if _dispatch_modes():
@@ -59,7 +55,7 @@ def interception() -> str | None:
                 return "a TorchFunctionMode"
     if _transforms_active():
         return "a torch.func transform"
-    if in_forward_ad():
+    if getattr(_forward_ad, "_current_level", -1) >= 0:
         return "forward-mode autograd"
     if _jit_tracing():
         return "torch.jit.trace"
@@ -114,6 +110,15 @@ def likeness(model: torch.Tensor) -> Callable[[Any], bool]:
     )
 
 
+def likeness_of_all(models: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """:func:`likeness` of several tensors in one call. It may refuse one that is passed twice."""
+    with contextlib.suppress(TypeError):
+        guard = _tensor_guard(*models, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guard.check  # type: ignore[no-any-return]
+    tests = list(map(likeness, models))
+    return lambda *tensors: all(test(t) for test, t in zip(tests, tensors, strict=True))
+
+
 def _facts(t: torch.Tensor) -> tuple[Any, ...]:
     autocast = torch.amp.is_autocast_available(t.device.type) and torch.is_autocast_enabled(
         t.device.type
@@ -130,11 +135,15 @@ def _facts(t: torch.Tensor) -> tuple[Any, ...]:
     )
 
 
-def runs_more_than_forward(module: torch.nn.Module) -> bool:
-    """Whether the module has a hook or is compiled. If torch no longer says, assume a hook."""
-    state = module.__dict__
-    hooks = state.get("_forward_hooks", True) or state.get("_forward_pre_hooks", True)
-    return bool(hooks or state.get("_compiled_call_impl"))
+def hooked(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
+    """Those that have a hook or are compiled. If torch no longer says, assume a hook."""
+    return [
+        module
+        for module in modules
+        if (state := module.__dict__).get("_forward_hooks", True)
+        or state.get("_forward_pre_hooks", True)
+        or state.get("_compiled_call_impl")
+    ]
 
 
 def has_global_forward_hooks() -> bool:
@@ -149,11 +158,11 @@ def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:
     """All modules below this one: ``modules()`` without the cost of building their names."""
     if "_modules" not in module.__dict__:
         return list(module.modules())[1:]
-    found = [module]
+    found: list[torch.nn.Module | None] = [module]
     for parent in found:
-        if parent._modules:
-            found += [child for child in parent._modules.values() if child is not None]
-    return found[1:]
+        if parent is not None and parent._modules:
+            found += parent._modules.values()
+    return [each for each in found[1:] if each is not None]
 
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:

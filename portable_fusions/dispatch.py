@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,9 @@ _MOST_KEYS, _MOST_PLANS_PER_KEY = 512, 16
 # A plan is filed under what is cheap to read, beside a guard for each operand that checks the rest.
 _Guards = list[tuple[Callable[[Any], bool], int]]
 _plans: dict[tuple[Any, ...], tuple[tuple[_Guards, Plan], ...]] = {}
+_latest: dict[object, tuple[Any, ...]] = {}  # each call site's last plan, if fully aligned
+_NEVER = (None, None, None, None)
+_address = torch.Tensor.data_ptr
 
 
 def run(
@@ -27,17 +31,44 @@ def run(
         check_out(op, tensors, out)
     if torch.compiler.is_dynamo_compiling():
         return _deliver(op, op.eager(*tensors, *scalars), out)
-    result: torch.Tensor = run_unchecked(op, tensors, scalars, out)
+    result: torch.Tensor = _follow(choose(op, tensors, scalars, out), op, tensors, scalars, out)
     if out is not None:
         torch.autograd.graph.increment_version(out)  # autograd does not see a kernel write
     return result
 
 
-def run_unchecked(
-    op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None
+def call_site(op: Op) -> Callable[..., Any]:
+    """:func:`run` for one place in a graph, whose operands are much the same on every call.
+
+    Its caller has looked for an :func:`obstacle`, and any ``out`` is new memory. Several results
+    come as a tuple.
+    """
+
+    def site(tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None) -> Any:
+        operands = tensors if out is None else (*tensors, out)
+        needs_gradients = torch.is_grad_enabled()
+        are_alike, needed_gradients, runner, entry = _latest.get(token, _NEVER)
+        is_alike = needs_gradients is needed_gradients and are_alike(*operands)
+        if is_alike and math.gcd(16, *map(_address, operands)) == 16:
+            ledger.count(entry)
+            return runner(None if out is None else (out,), tensors, scalars)
+
+        plan = choose(op, tensors, scalars, out)
+        if plan.runner and plan.final and math.gcd(16, *map(_address, operands)) == 16:
+            if len(_latest) >= _MOST_KEYS:
+                _latest.clear()
+            entry = (op.name, plan.decision.kernel, plan.decision.reason)
+            _latest[token] = (compat.likeness_of_all(operands), needs_gradients, plan.runner, entry)
+        return _follow(plan, op, tensors, scalars, out)
+
+    token = object()
+    site.__name__ = site.__qualname__ = op.name
+    return site
+
+
+def _follow(
+    plan: Plan, op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None
 ) -> Any:
-    """The same, for a caller whose ``out`` is new memory. Several results come as a tuple."""
-    plan = choose(op, tensors, scalars, out)
     if plan.runner is None and op.apart:
         return op.apart(*tensors, *scalars)
     ledger.record(op.name, plan.decision)

@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from portable_fusions import modes
 from portable_fusions.spec import Decision, FallbackError
 
-Ledger = Counter[tuple[str, str | None, str]]  # what was called, the kernel if any, and why
+Entry = tuple[str, str | None, str]  # what was called, the kernel if any, and why
+Ledger = Counter[Entry]
 
 process: Ledger = Counter()
 owner: ContextVar[Ledger | None] = ContextVar("portable_fusions.ledger", default=None)
@@ -18,7 +19,10 @@ def record(name: str, decision: Decision) -> None:
     """Count a call that is about to run, or stop it if it is eager and the mode is strict."""
     if decision.kernel is None and modes.current().strict:
         raise FallbackError(f"{name} would run eager: {decision.reason}")
-    key = (name, decision.kernel, decision.reason)
+    count((name, decision.kernel, decision.reason))
+
+
+def count(key: Entry) -> None:
     process[key] += 1
     if (ledger := owner.get()) is not None:
         ledger[key] += 1

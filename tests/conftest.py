@@ -67,6 +67,7 @@ def device(default_backend, monkeypatch):
     where = GPU or devices.of(torch.device("cpu"))
     monkeypatch.setattr(backends, "_found", {where: default_backend})
     monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(dispatch, "_latest", {})
     if GPU is None:
         monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
     return where.handle
@@ -87,6 +88,7 @@ def use_ladders(device, default_backend):
         backend = dataclasses.replace(default_backend, ladders=ladders)
         backends._found[devices.of(device)] = backend
         dispatch._plans.clear()
+        dispatch._latest.clear()
 
     return use
 

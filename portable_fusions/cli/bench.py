@@ -108,7 +108,8 @@ def _measure(op: Op, where: Device, arguments: argparse.Namespace) -> dict[str, 
 def _ours(op: Op, scalars: Scalars) -> Callable[..., Any]:
     if op in PUBLIC:
         return functools.partial(PUBLIC[op], eps=scalars[0]) if scalars else PUBLIC[op]
-    return lambda *tensors: dispatch.run_unchecked(op, tensors, scalars)
+    site = dispatch.call_site(op)
+    return lambda *tensors: site(tensors, scalars)
 
 
 def _differing(result: Any, expected: Tensors) -> int:

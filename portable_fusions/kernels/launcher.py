@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Hashable
 from subprocess import CalledProcessError
 from typing import Any
 
@@ -12,7 +15,7 @@ import torch
 
 from portable_fusions import compat
 from portable_fusions.device import Device
-from portable_fusions.spec import Call, Launch, Scalars, Tensors, ToolchainError
+from portable_fusions.spec import Arguments, Call, Launch, Scalars, Tensors, ToolchainError
 
 _REMEDY = (
     "Triton needs a C compiler (install gcc, or point CC at one), Python's headers "
@@ -20,11 +23,36 @@ _REMEDY = (
 )
 
 
+# Triton's compilers release the interpreter's lock, so threads shorten a first call.
+_compiles: dict[Hashable, threading.Thread] = {}
+_starting = threading.Lock()
+_starting_triton = threading.Lock()
+# But they release it so often that Python's usual 5 ms wait to get it back would stall them.
+_SWITCH_INTERVAL = 2e-4
+_users_switch_interval: list[float] = []  # while ours holds
+
+
+def await_compiles() -> None:
+    """Wait for each ``compile_ahead``, and put the interpreter's switch interval back."""
+    if not _compiles:
+        return
+    with _starting:
+        threads = list(_compiles.values())
+    for thread in threads:
+        thread.join()
+    with _starting:
+        if not any(thread.is_alive() for thread in _compiles.values()):
+            _compiles.clear()
+            if _users_switch_interval:
+                sys.setswitchinterval(_users_switch_interval.pop())
+
+
 def check_toolchain(target: str) -> None:
     """Make sure that Triton can build here, and for this vendor: code for another can abort."""
     try:
         driver = importlib.import_module("triton.runtime").driver
-        active = driver.active.get_current_target().backend
+        with _starting_triton:  # which builds a C module
+            active = driver.active.get_current_target().backend
     except Exception as error:
         raise ToolchainError(f"Triton cannot start ({error}). {_REMEDY}") from error
     if active != target:
@@ -48,6 +76,8 @@ class Runner:
         self._results = call.results
         self._grid = (launch.programs, 1, 1)
         self._fixed = (*launch.numbers, *launch.constants.values())
+        dtypes = tuple(view.dtype for view in call.inputs)
+        self._binary = (id(launch.source), device, dtypes, *launch.constants.values())
         self._direct: Callable[..., None] | None = None
         self._is_first = True
 
@@ -71,15 +101,31 @@ class Runner:
             self._start_ordinarily(tensors, scalars)
         return outs if self._results > 1 else outs[0]
 
-    def compile_only(self, tensors: Tensors, scalars: Scalars) -> None:
-        """Fill Triton's cache with the binary for tensors of these dtypes, and run nothing."""
-        outs = tensors[:1] * self._results
-        if self._launch.prepare is not None:
-            tensors, scalars = self._launch.prepare(tensors, scalars)
-        with self._device.entered():
-            self._compile(*outs, *tensors, *scalars)
+    def compile_ahead(self, target: str, stand_ins: Callable[[], Arguments]) -> None:
+        """Fill Triton's cache in another thread. A failure is left for the first launch to meet."""
+
+        def work() -> None:
+            with contextlib.suppress(Exception), self._device.entered():
+                check_toolchain(target)
+                tensors, scalars = stand_ins()
+                outs = tensors[:1] * self._results
+                if self._launch.prepare is not None:
+                    tensors, scalars = self._launch.prepare(tensors, scalars)
+                self._compile(*outs, *tensors, *scalars)
+
+        with _starting:
+            if not _users_switch_interval:
+                _users_switch_interval.append(sys.getswitchinterval())
+                sys.setswitchinterval(_SWITCH_INTERVAL)
+            if self._binary not in _compiles:
+                _compiles[self._binary] = threading.Thread(target=work)
+                _compiles[self._binary].start()
 
     def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:
+        with _starting:
+            ahead = _compiles.get(self._binary)
+        if ahead is not None:
+            ahead.join()
         try:
             try:
                 direct = self._compile(*tensors, *scalars)

@@ -59,4 +59,7 @@ def agrees(rehearsed: list[torch.Tensor], result: Any, arguments: Any) -> bool:
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    return bits.count_differences(a, b) == 0 if a.is_floating_point() else torch.equal(a, b)
+    if not a.is_floating_point():
+        return torch.equal(a, b)
+    # The first test is quick, and the second forgives the payloads of NaNs.
+    return torch.equal(*map(bits.as_integers, (a, b))) or bits.count_differences(a, b) == 0

@@ -13,6 +13,7 @@ from portable_fusions import backends, compat, device, dispatch, ledger
 from portable_fusions.device import Device
 from portable_fusions.models import audit
 from portable_fusions.models.tracing import NOT_TRACED, Graph, TraceError, Tracer, Untrusted
+from portable_fusions.rewrite import lookahead
 from portable_fusions.spec import Decision, Unsupported
 
 _CAPTURING = "not traced before graph capture: make one call outside it first"
@@ -40,7 +41,10 @@ class BlockCall:
         inside = compat.descendants(self._block)
         if reason := _objection(self._block, inside, tensors):
             return self._fall_back(reason)
-        return self._run_traced(_context(self._block, inside), where)
+        try:
+            return self._run_traced(_context(self._block, inside), where)
+        finally:
+            lookahead.finish()
 
     def _run_traced(self, context: Hashable, where: Device) -> Any:
         forward = type(self._block).forward  # looked up outside the trace: see BlockForward
@@ -49,6 +53,7 @@ class BlockCall:
         try:
             result = tracer.replay(context, *call)
             if result is NOT_TRACED and not tracer.failure and not where.is_capturing():
+                lookahead.start_toolchain(where)
                 result = tracer.trace(context, *call)
         except Untrusted as stop:
             untrusted = stop.graph, stop.inputs
@@ -101,9 +106,9 @@ def _objection(
     """What a trace would silently skip, and so must be looked for on every call."""
     if compat.has_global_forward_hooks():
         return "a global module hook is registered"
-    for module in inside:
-        if compat.runs_more_than_forward(module) or has_own_forward(module):
-            return f"a {type(module).__name__} inside it has a hook or a forward of its own"
+    replaced = [m for m in inside if "forward" in m.__dict__ and has_own_forward(m)]
+    if found := compat.hooked(inside) or replaced:
+        return f"a {type(found[0]).__name__} inside it has a hook or a forward of its own"
     if torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors, *block.parameters())):
         return "gradients are needed: call it under torch.no_grad()"
     return None

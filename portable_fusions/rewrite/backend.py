@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from portable_fusions import ledger
+from portable_fusions import dispatch, ledger
+from portable_fusions.rewrite import lookahead
 from portable_fusions.rewrite.rewriter import rewrite
 from portable_fusions.spec import PLAIN, Decision
 
 
 def compile_graph(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Replace the chains that match. All else runs as eager runs it; no code is generated."""
+    original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
     is_plain = all(type(each) in PLAIN for each in inputs if isinstance(each, torch.Tensor))
     refusal = rewrite(module).refusal if is_plain else "it uses a tensor subclass"
-    if refusal is None:
-        return module.forward
+    lookahead.finish()
 
-    def unchanged(*inputs: Any) -> Any:
-        ledger.record("a compiled graph", Decision(None, refusal))
+    def run(*inputs: Any) -> Any:
+        if reason := refusal or dispatch.obstacle():
+            ledger.record("a compiled graph", Decision(None, reason))
+            return original.forward(*inputs)
         return module.forward(*inputs)
 
-    return unchanged
+    return run

@@ -7,8 +7,8 @@ meets and reports any failure there.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -16,46 +16,52 @@ import torch
 from portable_fusions import backends, device, dispatch, layout
 from portable_fusions.compat import present_size, traced_value
 from portable_fusions.kernels import launcher
+from portable_fusions.ops.parts import COPY
 from portable_fusions.rewrite.nodes import fused_op
-from portable_fusions.spec import Call, Launch, Op, ToolchainError, Unsupported, View
+from portable_fusions.spec import Arguments, Call, Op, Unsupported, View
+
+
+@functools.cache
+def start_toolchain(where: device.Device) -> None:
+    """Compile the simplest kernel while Dynamo traces, since Triton is slow to start."""
+    vector = layout.dense((8,), torch.bfloat16)
+    with contextlib.suppress(Unsupported):
+        _start(COPY, Call(vector, (vector,)), where)
 
 
 def compile_kernels(graph: torch.fx.Graph) -> None:
-    if dispatch.obstacle():
-        return
-    jobs = {}
+    """Start on each fused node's first rung. A launch waits for its own kernel alone."""
     for node in graph.nodes:
         if op := fused_op(node):
-            with contextlib.suppress(Unsupported, ToolchainError):
-                launch, call, where = _first_rung(op, node)
-                dtypes = tuple(view.dtype for view in call.inputs)
-                jobs[op, where, dtypes, tuple(launch.constants.values())] = (
-                    op,
-                    launch,
-                    call,
-                    where,
-                )
-    with ThreadPoolExecutor() as pool:  # Triton's compilers release the interpreter's lock
-        for job in jobs.values():
-            pool.submit(_compile, *job)
+            with contextlib.suppress(Unsupported):
+                _start(op, _call(op, node), device.of(traced_value(node.args[0][0]).device))
 
 
-def _first_rung(op: Op, node: Any) -> tuple[Launch, Call, device.Device]:
-    values = [traced_value(operand) for operand in node.args[0]]
-    where, inputs = device.of(values[0].device), tuple(map(_view, values))
+def finish() -> None:
+    """Wait for all that was started, so that nothing runs on beside the user's code."""
+    launcher.await_compiles()
+
+
+def _start(op: Op, call: Call, where: device.Device) -> None:
     backend = backends.for_device(where)
-    if where.is_capturing() or not op.takes([view.dtype for view in inputs]):
-        raise Unsupported("it would run eager")
-    launcher.check_toolchain(backend.target)
+    if dispatch.obstacle() or where.is_capturing():
+        return
+    for kernel in backend.ladder(op, call.out.dtype):
+        with contextlib.suppress(Unsupported):
+            runner = launcher.Runner(kernel.plan(call), call, where)
+            runner.compile_ahead(backend.target, functools.partial(_stand_ins, op, call))
+            return
+
+
+def _call(op: Op, node: Any) -> Call:
+    inputs = tuple(_view(traced_value(operand)) for operand in node.args[0])
     if "out" in node.kwargs:
         out = _view(traced_value(node.kwargs["out"]))
     else:
         out = layout.dense(op.shape(*(view.shape for view in inputs)), inputs[0].dtype)
-    call = Call(out, inputs, op.results)
-    for kernel in backend.ladder(op, out.dtype) if out.shape and all(out.shape) else ():
-        with contextlib.suppress(Unsupported):
-            return kernel.plan(call), call, where
-    raise Unsupported("it would run eager")
+    if not op.takes([view.dtype for view in inputs]) or not out.shape or 0 in out.shape:
+        raise Unsupported("it would run eager")
+    return Call(out, inputs, op.results)
 
 
 def _view(value: torch.Tensor) -> View:
@@ -64,8 +70,7 @@ def _view(value: torch.Tensor) -> View:
     return View(shape, strides, value.dtype, math.gcd(offset, layout.WIDEST_ACCESS))
 
 
-def _compile(op: Op, launch: Launch, call: Call, where: device.Device) -> None:
-    # A binary depends on the dtypes of its arguments, and not on their sizes or contents.
+def _stand_ins(op: Op, call: Call) -> Arguments:
+    """A binary depends on the dtypes of its arguments, and not on their sizes or contents."""
     tensors, scalars = op.example(lambda *shape: torch.zeros(shape, device="cpu"), 1, 8)
-    stand_ins = tuple(t.to(view.dtype) for t, view in zip(tensors, call.inputs, strict=True))
-    launcher.Runner(launch, call, where).compile_only(stand_ins, scalars)
+    return tuple(t.to(view.dtype) for t, view in zip(tensors, call.inputs, strict=True)), scalars

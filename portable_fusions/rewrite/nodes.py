@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,18 +14,9 @@ from portable_fusions import compat, dispatch
 from portable_fusions.compat import traced_value
 from portable_fusions.ops import OPS
 from portable_fusions.ops.rope import interleaved
-from portable_fusions.spec import Op, Scalars, Tensors
+from portable_fusions.spec import Op
 
-
-def _runner(op: Op) -> Callable[..., Any]:
-    def run(tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None) -> Any:
-        return dispatch.run_unchecked(op, tensors, scalars, out)
-
-    run.__name__ = run.__qualname__ = op.name
-    return run
-
-
-RUNNERS = {op: _runner(op) for op in OPS}  # what a fused node calls
+RUNNERS = {op: dispatch.call_site(op) for op in OPS}  # what a fused node calls, during the passes
 _OPS = {runner: op for op, runner in RUNNERS.items()}
 
 CATS = (torch.cat, torch.concat, torch.concatenate)

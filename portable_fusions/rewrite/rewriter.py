@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from portable_fusions import dispatch
 from portable_fusions.compat import traced_value
 from portable_fusions.layout import is_row_major
 from portable_fusions.rewrite import concatenation, leftovers, lookahead, nodes, views
@@ -39,7 +40,10 @@ class Outcome:
 
 
 def rewrite(module: GraphModule) -> Outcome:
-    """Rewrite a graph that Dynamo made, in place, and compile the kernels that it will need."""
+    """Rewrite a graph that Dynamo made, in place, and start compiling its kernels.
+
+    The result may run only where ``dispatch.obstacle()`` finds none.
+    """
     if refusal := _refusal(module.graph):
         return Outcome(refusal=refusal)
     graph = copy.deepcopy(module.graph)
@@ -76,6 +80,9 @@ def _run_passes(graph: Graph) -> Outcome:
     )
     lookahead.compile_kernels(graph)
     views.shortcut(graph)
+    for node in graph.nodes:
+        if op := nodes.fused_op(node):
+            node.target = dispatch.call_site(op)
     graph.lint()
     return outcome
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from portable_fusions.compat import in_forward_ad, traced_value, untracked_view
+from portable_fusions.compat import traced_value, untracked_view
 from portable_fusions.rewrite import nodes
 from portable_fusions.spec import PLAIN
 
@@ -100,7 +100,7 @@ def _remembering(chain: Chain) -> Chain:
         nonlocal latest
         known, geometry = latest
         key = (base.shape, base.stride(), sizes)
-        if key == known and not in_forward_ad():
+        if key == known:
             return [untracked_view(base, shape, strides, skip) for shape, strides, skip in geometry]
         made, start = chain(base, *sizes), base.storage_offset()
         is_plain = type(base) in PLAIN and base.numel() > 0

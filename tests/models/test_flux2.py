@@ -4,6 +4,8 @@ import copy
 import gc
 import inspect
 import pickle
+import sys
+import threading
 import weakref
 from unittest import mock
 
@@ -76,6 +78,15 @@ def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces
         for tokens in (12, 20, 7, 33):
             assert_same(model, eager, inputs(tokens=tokens))
     assert len(traces) == 4
+
+
+def test_a_first_call_leaves_no_thread_behind_and_the_switch_interval_as_it_was(model, inputs):
+    def state():
+        return sys.getswitchinterval(), [t for t in threading.enumerate() if "work" in t.name]
+
+    before = state()
+    model(**inputs())
+    assert state() == before
 
 
 def test_reference_token_cache_with_per_token_modulation(model, eager, inputs):

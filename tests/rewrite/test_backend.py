@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
+import portable_fusions as pf
 from portable_fusions.kernels.launcher import Runner
 from portable_fusions.rewrite import views
 from portable_fusions.rewrite.backend import compile_graph
@@ -55,6 +56,16 @@ def test_chains_are_fused_across_a_graph_break_and_at_any_length(block, randn):
             assert_identical(compiled(*args), block(*args))
         names = sorted(kernel.partition(".")[0] for kernel, _ in made)
         assert names == ["copy", "gated_residual", "packed_swiglu"]
+
+
+def test_a_call_site_follows_alignment_and_the_mode(randn):
+    torch.compiler.reset()
+    compiled, memory = torch.compile(joined, backend=compile_graph), randn(600)
+    for mode, start in [("auto", 0), ("auto", 8), ("auto", 1), ("off", 0), ("auto", 16)]:
+        args = memory[start : start + 256].view(4, 64), randn(4, 64)
+        with pf.mode(mode), calls() as made:
+            assert_identical(compiled(*args), joined(*args))
+        assert [bool(kernel) for kernel, _ in made] == ([False] if mode == "off" else [True] * 2)
 
 
 def test_gradients_are_eagers(block, randn):
@@ -129,7 +140,9 @@ def test_the_kernels_compiled_ahead_are_those_that_run(randn, checks, monkeypatc
 
     ahead = []
     monkeypatch.setattr(
-        Runner, "compile_only", lambda self, *_: ahead.append(tuple(self._launch.constants.items()))
+        Runner,
+        "compile_ahead",
+        lambda self, *_: ahead.append(tuple(self._launch.constants.items())),
     )
     torch.compile(function, backend=compile_graph)(randn(4, 64), randn(64))
     assert len(ahead) >= 3
