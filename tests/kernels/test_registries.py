@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import portable_fusions as pf
-from portable_fusions import backends
+from portable_fusions import backends, dispatch
+from portable_fusions.ops import OPS as ALL_OPS
+from portable_fusions.ops import PUBLIC
 from tests.support import eager_model
 from tests.support.checks import DTYPES, OPS, arguments, assert_fused, assert_same_bits
 
@@ -39,3 +41,15 @@ def test_the_simulations_layer_norm_is_cudas(width, device, randn):
     model = [torch.tensor(s, device=device) for s in eager_model.mean_and_variance(x.cpu().numpy())]
     assert_same_bits(model[0], mean[:, 0])
     assert_same_bits(torch.rsqrt(model[1] + 1e-6), rstd[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("vendor", "dtype"), [("rocm", torch.float16), ("xpu", torch.bfloat16)], ids=str
+)
+def test_the_other_portable_kernels_pass_the_gate(vendor, use_ladders, randn):
+    ladders = ladders_of(vendor)
+    use_ladders(**ladders)
+    for op in ALL_OPS:
+        if op.name in ladders and PUBLIC.get(op) not in OPS:
+            decision = dispatch.choose(op, *op.example(randn, 3, 256), None).decision
+            assert decision.kernel is not None, decision.reason
