@@ -55,8 +55,8 @@ def default_backend():
 
     # CUDA's registry with larger blocks, since the interpreter's time goes by the program.
     ladders = cuda.ladders(
-        dataclasses.replace(cuda.POINTWISE, block=16384),
-        dataclasses.replace(cuda.ROWWISE, block=256),
+        dataclasses.replace(cuda.POINTWISE, block=2048),
+        dataclasses.replace(cuda.ROWWISE, block=64),
     )
     return dataclasses.replace(cuda.BACKEND, ladders=ladders)
 

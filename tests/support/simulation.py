@@ -44,6 +44,7 @@ def _mend_interpreter():
 
     stock_convert = interpreter._convert_float
     stock_run = interpreter.GridExecutor.__call__
+    stock_patch, patched = interpreter._patch_lang, {}
     one_at_a_time = threading.Lock()
 
     def convert(values, source, target, rounding):
@@ -59,9 +60,16 @@ def _mend_interpreter():
 
     def run(executor, *args, **kwargs):
         with one_at_a_time, np.errstate(all="ignore"):  # its state is global
+            patched.clear()
             return stock_run(executor, *args, **kwargs)
 
+    def patch_once(function):  # it would repeat this slow step for every call inside a kernel
+        if function.__module__ not in patched:
+            patched[function.__module__] = stock_patch(function)
+        return patched[function.__module__]
+
     interpreter._convert_float = convert
+    interpreter._patch_lang = patch_once
     interpreter.InterpreterBuilder.create_fma = fused_fma
     interpreter.GridExecutor.__call__ = run
     libdevice.exp = lambda x: tl.exp(x.to(tl.float64)).to(tl.float32)
