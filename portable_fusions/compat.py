@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -95,28 +96,21 @@ def _view_publicly(base: torch.Tensor, shape: Any, strides: Any, skip: int) -> t
 untracked_view = _find("_C._dynamo.guards._reinterpret_tensor", _view_publicly)
 
 
-def likeness(model: torch.Tensor) -> Callable[[Any], bool]:
-    """A test for a tensor that is like this plain one in all but its data and its address.
+def likeness(*models: torch.Tensor) -> Callable[..., bool]:
+    """A test for tensors that are like these plain ones in all but their data and addresses.
 
     That covers type, shape, strides, dtype, device, ``requires_grad``, lazy negation and autocast.
-    Torch's own guard does it in a tenth of the time that reading those attributes takes.
+    Torch's own guard does it in a tenth of the time that reading those attributes takes, but may
+    refuse a tensor that is passed twice.
     """
-    with contextlib.suppress(TypeError):
-        guard = _tensor_guard(model, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return guard.check  # type: ignore[no-any-return]
-    kind, facts = type(model), _facts(model)
-    return lambda t: (
-        type(t) is kind and t.layout == torch.strided and not t.is_nested and _facts(t) == facts
-    )
-
-
-def likeness_of_all(models: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """:func:`likeness` of several tensors in one call. It may refuse one that is passed twice."""
     with contextlib.suppress(TypeError):
         guard = _tensor_guard(*models, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         return guard.check  # type: ignore[no-any-return]
-    tests = list(map(likeness, models))
-    return lambda *tensors: all(test(t) for test, t in zip(tests, tensors, strict=True))
+    known = [(type(model), _facts(model)) for model in models]
+    return lambda *tensors: all(
+        type(t) is kind and t.layout == torch.strided and not t.is_nested and _facts(t) == facts
+        for t, (kind, facts) in zip(tensors, known, strict=True)
+    )
 
 
 def _facts(t: torch.Tensor) -> tuple[Any, ...]:
@@ -163,6 +157,15 @@ def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:
         if parent is not None and parent._modules:
             found += parent._modules.values()
     return [each for each in found[1:] if each is not None]
+
+
+def with_own_traces(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A copy of the function that shares no traces, limit or knowledge of shapes with another.
+
+    Dynamo files all of those under the code object.
+    """
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -58,7 +58,7 @@ def call_site(op: Op) -> Callable[..., Any]:
             if len(_latest) >= _MOST_KEYS:
                 _latest.clear()
             entry = (op.name, plan.decision.kernel, plan.decision.reason)
-            _latest[token] = (compat.likeness_of_all(operands), needs_gradients, plan.runner, entry)
+            _latest[token] = (compat.likeness(*operands), needs_gradients, plan.runner, entry)
         return _follow(plan, op, tensors, scalars, out)
 
     token = object()

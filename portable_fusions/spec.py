@@ -23,6 +23,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def first_line(error: Exception) -> str:
+    """As much of another library's error as fits in a reason."""
+    return str(error).strip().partition("\n")[0]
+
+
 class FallbackError(RuntimeError):
     """Raised under ``mode(strict=True)`` by a call that would run eager."""
 

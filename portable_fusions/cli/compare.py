@@ -20,6 +20,7 @@ from portable_fusions.cli.presets import PRESETS
 from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.device import is_out_of_memory
 from portable_fusions.reporting import describe_chains, describe_rest
+from portable_fusions.spec import first_line
 
 DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
 _CONTENDERS = ("eager", "patched", "inductor")
@@ -135,8 +136,7 @@ def _race(work: Workload, models: dict[str, Any], steps: int, rounds: int) -> di
         except Exception as error:
             if label == "patched" or is_out_of_memory(error):
                 raise
-            first_line = str(error).strip().partition("\n")[0]
-            raise UsageError(f"the {label} model cannot run this: {first_line}") from error
+            raise UsageError(f"the {label} model cannot run this: {first_line(error)}") from error
         peak = work.device.peak_memory()
         runs[label].append(Run(seconds / count, peak, latents.cpu().contiguous()))
         del latents

@@ -14,6 +14,7 @@ from portable_fusions.cli.common import UsageError
 from portable_fusions.cli.families import FAMILIES, FLUX2
 from portable_fusions.cli.presets import PRESETS
 from portable_fusions.device import Device
+from portable_fusions.spec import first_line
 
 _KLEIN_NEEDS = 10 * 2**30  # bytes in a 16-bit dtype: 7.8 GB of weights, and the activations
 
@@ -95,5 +96,5 @@ def _load(name: str, dtype: torch.dtype) -> Any:
                 raise _unknown(name, "no transformer of a known family in")
             return _model_class(kind).from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
         except (OSError, TypeError, ValueError) as error:
-            errors.append(str(error).strip().partition("\n")[0])
+            errors.append(first_line(error))
     raise _unknown(name, f"{' '.join(dict.fromkeys(errors))} Cannot load")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import importlib
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from portable_fusions.spec import Op, Scalars, Tensors
+from portable_fusions import compat
+from portable_fusions.spec import Op, Scalars, Tensors, first_line
 
 Function = Callable[..., Any]
 
@@ -23,8 +23,7 @@ def find(op: Op, tensors: Tensors, scalars: Scalars) -> tuple[dict[str, Function
                 function(*tensors)
                 found[label] = function
         except Exception as error:  # a peer's failure is a line in the table, whatever it is
-            first_line = str(error).strip().partition("\n")[0]
-            absent[label] = f"{type(error).__name__}: {first_line}"
+            absent[label] = f"{type(error).__name__}: {first_line(error)}"
     return found, absent
 
 
@@ -32,10 +31,7 @@ def _inductor(op: Op, scalars: Scalars) -> Function:
     def expression(*tensors: torch.Tensor) -> Any:
         return op.eager(*tensors, *scalars)
 
-    # Dynamo limits the traces of a code object, so each op gets its own.
-    code = expression.__code__.replace(co_name=op.name)
-    own = types.FunctionType(code, globals(), closure=expression.__closure__)
-    return torch.compile(own, fullgraph=True, dynamic=False)
+    return torch.compile(compat.with_own_traces(expression, op.name), fullgraph=True, dynamic=False)
 
 
 def _liger(op: Op, scalars: Scalars) -> Function | None:

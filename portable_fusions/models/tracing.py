@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import types
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from portable_fusions import compat, rewrite
 from portable_fusions.ledger import Ledger
+from portable_fusions.spec import first_line
 
 NOT_TRACED = object()
 _MOST_CONTEXTS = 16
@@ -91,10 +91,7 @@ class Tracer:
     def _new_entry(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         if len(self._entries) >= _MOST_CONTEXTS:
             raise RuntimeError("the code inside the block keeps changing")
-        # Dynamo files traces, their limit and what it learns of shapes under the code object.
-        # With its own, an entry shares none of that with other models or the user's compiles.
-        code = _enter.__code__.replace(co_name=f"{self.name}_{next(_serial)}")
-        function = types.FunctionType(code, _enter.__globals__)
+        function = compat.with_own_traces(_enter, f"{self.name}_{next(_serial)}")
         tracing = torch.compile(function, backend=self._backend, fullgraph=True)
         return compat.without_tracing(function), tracing
 
@@ -113,5 +110,4 @@ def _sorting_errors(function: Callable[..., Any], *args: Any) -> Any:
     except _GraphError as carrier:
         raise carrier.args[0] from None
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise TraceError(f"{type(error).__name__}: {first_line}") from error
+        raise TraceError(f"{type(error).__name__}: {first_line(error)}") from error

@@ -13,7 +13,6 @@ from torch.fx import Node
 from portable_fusions import compat, dispatch
 from portable_fusions.compat import traced_value
 from portable_fusions.ops import OPS
-from portable_fusions.ops.rope import interleaved
 from portable_fusions.spec import Op
 
 RUNNERS = {op: dispatch.call_site(op) for op in OPS}  # what a fused node calls, during the passes
@@ -28,7 +27,7 @@ VIEWS = (
 PRODUCTS = (F.linear, F.scaled_dot_product_attention)
 # Calls that write nothing, unless asked to by keyword, and switch nothing such as autocast.
 _READ_ONLY = (
-    *(*VIEWS, *CATS, *PRODUCTS, *RUNNERS.values(), interleaved, torch.stack, torch.ones),
+    *(*VIEWS, *CATS, *PRODUCTS, torch.stack, torch.ones),
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.neg),
     *(operator.pow, operator.eq, torch.add, torch.sub, torch.mul, torch.neg, torch.pow, torch.mean),
     *(torch.rsqrt, torch.where, torch.rms_norm, F.rms_norm, F.layer_norm, F.gelu, "add", "sub"),
@@ -77,7 +76,7 @@ def is_alias(a: Any, b: Any) -> bool:
 def is_read_only(node: Node) -> bool:
     if calls(node, F.silu):
         return arguments(node, input=None, inplace=False)[1:] == [False]
-    if node.op in ("placeholder", "get_attr") or fused_op(node) or node.meta.get("is_ours"):
+    if node.op in ("placeholder", "get_attr") or node.meta.get("is_ours"):
         return True
     if isinstance(traced_value(node), torch.SymInt | torch.SymFloat):  # arithmetic on sizes
         return True

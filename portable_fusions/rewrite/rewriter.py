@@ -18,6 +18,7 @@ from portable_fusions.rewrite import concatenation, leftovers, lookahead, nodes,
 from portable_fusions.rewrite.patterns import Match, is_inexact_tensor
 from portable_fusions.rewrite.rules import CHAINS, MERGERS, Rule
 from portable_fusions.rewrite.tidy import tidy
+from portable_fusions.spec import first_line
 
 _RESHAPES_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
@@ -50,8 +51,7 @@ def rewrite(module: GraphModule) -> Outcome:
     try:
         outcome = _run_passes(graph)
     except Exception as error:  # such as a size that depends on data; the original graph is whole
-        first_line = str(error).strip().partition("\n")[0]
-        return Outcome(refusal=f"rewriting failed ({type(error).__name__}: {first_line})")
+        return Outcome(refusal=f"rewriting failed ({type(error).__name__}: {first_line(error)})")
     module.graph = graph
     return outcome
 
