@@ -7,6 +7,7 @@ from portable_fusions.models.patching import patch, unpatch
 from portable_fusions.modes import mode
 from portable_fusions.ops import explain
 from portable_fusions.ops.layer_norm import layer_norm_modulate
+from portable_fusions.ops.linear import linear_swiglu
 from portable_fusions.ops.residual import gated_residual
 from portable_fusions.ops.rms_norm import rms_norm_rope
 from portable_fusions.ops.swiglu import packed_swiglu, swiglu
@@ -21,6 +22,7 @@ __all__ = [
     "explain",
     "gated_residual",
     "layer_norm_modulate",
+    "linear_swiglu",
     "mode",
     "packed_swiglu",
     "patch",

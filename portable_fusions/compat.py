@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -43,6 +43,43 @@ AUTOCAST_WIDENS_RMS_NORM = any(
 def rms_norm_rstd(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     """The fp32 factor by which eager's fused RMSNorm scales each row."""
     return _fused_rms_norm(x, x.shape[-1:], weight, eps)[1]  # type: ignore[no-any-return]
+
+
+_BLAS_SETTINGS = [
+    _find(f"_C.{name}")
+    for name in (
+        "_get_blas_preferred_backend",
+        "_get_cublas_allow_bf16_reduced_precision_reduction",
+        "_get_cublas_allow_fp16_reduced_precision_reduction",
+        "_get_cublas_allow_fp16_accumulation",
+        "_get_deterministic_algorithms",
+        "_get_sm_carveout_experimental",
+        "_cuda_tunableop_is_enabled",
+        "_cuda_getCublasWorkspaceSize",
+        "_cuda_getCublasLtWorkspaceSize",
+        "_get_mkldnn_deterministic",
+    )
+]
+
+
+@functools.cache
+def _blas_getters() -> list[Callable[[], Any]]:
+    getters = []
+    for getter in _BLAS_SETTINGS:
+        with contextlib.suppress(TypeError, RuntimeError):  # this torch or this machine lacks it
+            getter()
+            getters.append(getter)
+    return getters
+
+
+def blas_settings() -> tuple[Any, ...]:
+    """What a user can change about how the vendor's BLAS sums a 16-bit product."""
+    return tuple([getter() for getter in _blas_getters()])
+
+
+def blas_tunes_itself() -> bool:
+    """Whether TunableOp is on, which may give a shape another kernel from one call to the next."""
+    return hasattr(torch._C, "_cuda_tunableop_is_enabled") and torch.cuda.tunable.is_enabled()
 
 
 def interception() -> str | None:
@@ -113,10 +150,11 @@ def likeness(*models: torch.Tensor) -> Callable[..., bool]:
     )
 
 
+def is_autocasting(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
 def _facts(t: torch.Tensor) -> tuple[Any, ...]:
-    autocast = torch.amp.is_autocast_available(t.device.type) and torch.is_autocast_enabled(
-        t.device.type
-    )
     return (
         t.shape,
         t.stride(),
@@ -125,7 +163,7 @@ def _facts(t: torch.Tensor) -> tuple[Any, ...]:
         t.requires_grad,
         t.is_neg(),
         t.is_conj(),
-        autocast,
+        is_autocasting(t.device.type),
     )
 
 
@@ -146,6 +184,16 @@ def has_global_forward_hooks() -> bool:
         _module_globals.get("_global_forward_hooks", True)
         or _module_globals.get("_global_forward_pre_hooks", True)
     )
+
+
+def children(module: torch.nn.Module) -> Mapping[str, Any]:
+    """The modules directly below this one, by name. An attribute is much slower to read."""
+    return module.__dict__.get("_modules") or dict(module.named_children())
+
+
+def parameters(module: torch.nn.Module) -> Mapping[str, Any]:
+    """Its own parameters by name, likewise."""
+    return module.__dict__.get("_parameters") or dict(module.named_parameters(recurse=False))
 
 
 def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:

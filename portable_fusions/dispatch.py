@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ def run(
 
 
 def call_site(op: Op) -> Callable[..., Any]:
-    """:func:`run` for one place in a graph, whose operands are much the same on every call.
+    """:func:`run` for one place in a model, whose operands are much the same on every call.
 
     Its caller has looked for an :func:`obstacle`, and any ``out`` is new memory. Several results
     come as a tuple.
@@ -46,9 +46,9 @@ def call_site(op: Op) -> Callable[..., Any]:
 
     def site(tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None) -> Any:
         operands = tensors if out is None else (*tensors, out)
-        needs_gradients = torch.is_grad_enabled()
-        are_alike, needed_gradients, runner, entry = _latest.get(token, _NEVER)
-        is_alike = needs_gradients is needed_gradients and are_alike(*operands)
+        context = read_context()
+        are_alike, last_context, runner, entry = _latest.get(token, _NEVER)
+        is_alike = context == last_context and are_alike(*operands)
         if is_alike and math.gcd(16, *map(_address, operands)) == 16:
             ledger.count(entry)
             return runner(None if out is None else (out,), tensors, scalars)
@@ -57,13 +57,17 @@ def call_site(op: Op) -> Callable[..., Any]:
         if plan.runner and plan.final and math.gcd(16, *map(_address, operands)) == 16:
             if len(_latest) >= _MOST_KEYS:
                 _latest.clear()
-            entry = (op.name, plan.decision.kernel, plan.decision.reason)
-            _latest[token] = (compat.likeness(*operands), needs_gradients, plan.runner, entry)
+            entry = ledger.entry(op.name, plan.decision)
+            _latest[token] = (compat.likeness(*operands), context, plan.runner, entry)
         return _follow(plan, op, tensors, scalars, out)
 
-    token = object()
+    token, read_context = object(), _blas_context if op.uses_blas else torch.is_grad_enabled
     site.__name__ = site.__qualname__ = op.name
     return site
+
+
+def _blas_context() -> Hashable:
+    return torch.is_grad_enabled(), modes.current().name, compat.blas_settings()
 
 
 def _follow(
@@ -88,7 +92,8 @@ def choose(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None)
         operands = (*tensors, out)
     first = tensors[0]
     shape = first.shape if type(first) in PLAIN and not first.is_nested else None
-    key = (op, shape, out is None, torch.is_grad_enabled(), *map(type, scalars))
+    context = _blas_context() if op.uses_blas else torch.is_grad_enabled()
+    key = (op, shape, out is None, context, *map(type, scalars))
     known = _plans.get(key, ())
     for guards, plan in known:
         for tensor, (is_alike, offset) in zip(operands, guards):  # noqa: B905 (strict is slow)

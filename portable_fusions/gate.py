@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import warnings
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from portable_fusions.spec import (
     dtype_name,
 )
 
+VERIFIED = "verified identical to eager on this device"
 _LONGEST_PAUSE = 256  # calls between two attempts while memory is short
 
 
@@ -36,19 +39,24 @@ class KernelFault(Exception):
     """A kernel differed from eager, or failed to compile or launch."""
 
 
+class Mismatch(KernelFault):
+    """A kernel ran, and differed from eager."""
+
+
 class Signature(NamedTuple):
-    """What a verdict is about: one binary on one device."""
+    """What a verdict is about: one binary on one device, and whatever steers eager's order."""
 
     op: Op
     kernel: Kernel
     device: Device
     dtypes: tuple[torch.dtype, ...]
     constants: tuple[tuple[str, Any], ...]
+    facts: tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A call to hold a kernel to. Its output goes to scratch memory laid out like ``call.out``."""
+    """A call to hold a kernel to. Its outputs go to scratch memory laid out as ``call`` says."""
 
     op: Op
     kernel: Kernel
@@ -57,22 +65,30 @@ class Trial:
     launch: Launch
     tensors: Tensors = field(repr=False)
     scalars: Scalars
+    settings: tuple[Hashable, ...] = ()
 
     @property
     def signature(self) -> Signature:
         constants = tuple(self.launch.constants.items())
         dtypes = tuple(view.dtype for view in self.call.inputs)
-        return Signature(self.op, self.kernel, self.device, dtypes, constants)
+        facts = (*self.launch.facts, *self.settings)
+        return Signature(self.op, self.kernel, self.device, dtypes, constants, facts)
+
+    def replanned(self, **changes: Any) -> Trial:
+        """The same trial, with these fields of its call changed."""
+        call = dataclasses.replace(self.call, **changes)
+        return dataclasses.replace(self, call=call, launch=self.kernel.plan(call))
 
 
 _lock = threading.RLock()
-_verdicts: dict[Signature, str | None] = {}  # None if it passed, else why it is retired
+_verdicts: dict[Signature, Any] = {}  # what its examination returned or, as a str, why it is out
 _pauses: dict[Signature, tuple[int, int]] = {}  # calls left to sit out, and the next pause
 
 
-def admit(trial: Trial) -> None:
+def admit(trial: Trial, examine: Callable[[Trial], Any] | None = None) -> Any:
     """Return if the kernel may run this call, verifying it first if its signature is new.
 
+    ``examine`` takes the place of :func:`check`. It runs once, and its result is returned.
     Raises :class:`Unsupported` if it may not, and :class:`Deferred` if it may later.
     """
     signature = trial.signature
@@ -81,12 +97,14 @@ def admit(trial: Trial) -> None:
             raise Deferred("not verified before graph capture: make one call outside it first")
         with _lock:
             if signature not in _verdicts:
-                _judge(trial)
-    if fault := _verdicts[signature]:
-        raise Unsupported(fault)
+                _judge(trial, examine or check)
+    verdict = _verdicts[signature]
+    if isinstance(verdict, str):
+        raise Unsupported(verdict)
+    return verdict
 
 
-def _judge(trial: Trial) -> None:
+def _judge(trial: Trial, examine: Callable[[Trial], Any]) -> None:
     if reason := backends.refusal(trial.device):  # the toolchain has just failed another kernel
         raise Unsupported(reason)
     signature = trial.signature
@@ -96,7 +114,9 @@ def _judge(trial: Trial) -> None:
         _pauses[signature] = (calls_left - 1, pause)
         raise short_of_memory
     try:
-        check(trial)
+        _verdicts[signature] = examine(trial)
+    except Unsupported as refusal:
+        _verdicts[signature] = str(refusal)
     except ToolchainError as error:
         backends.disable(trial.device, str(error))
         _warn(f"running eager on {trial.device}: {error}")
@@ -110,8 +130,6 @@ def _judge(trial: Trial) -> None:
             raise
         _pauses[signature] = (pause, min(2 * pause + 1, _LONGEST_PAUSE))
         raise short_of_memory from None
-    else:
-        _verdicts[signature] = None
 
 
 def _warn(message: str) -> None:
@@ -124,54 +142,69 @@ def check(trial: Trial) -> int:
     Returns the number of values compared, or raises :class:`KernelFault`. Keeps no verdict.
     """
     with trial.device.entered():
-        launcher.check_toolchain(backends.for_device(trial.device).target)
-        with torch.autocast("cpu", enabled=False):
-            width = trial.launch.constants.get("WIDTH")
-            probes = list(trial.op.probes(trial.call.out.dtype, width))
-        compared = sum(_compare(_probe(trial, *probe), "probe", record=True) for probe in probes)
-        return compared + _compare(trial, "live", record=False)
+        compared = sum(compare(probe, "probe") for probe in probes(trial))
+        return compared + compare(trial, "live")
+
+
+def probes(live: Trial) -> Iterator[Trial]:
+    """Trials of the live call's very binary on other data."""
+    with live.device.entered():
+        launcher.check_toolchain(backends.for_device(live.device).target)
+    with torch.autocast("cpu", enabled=False):
+        made = list(live.op.probes(live.call.out.dtype, live.launch.constants.get("WIDTH")))
+    for on_host, scalars in made:
+        pairs = zip(on_host, live.signature.dtypes, strict=True)
+        tensors = tuple(tensor.to(live.device.handle, dtype) for tensor, dtype in pairs)
+        for fitted in live.op.refit(tensors, live.tensors) if live.launch.facts else [tensors]:
+            yield _probe(live, fitted, scalars)
 
 
 def _probe(live: Trial, tensors: Tensors, scalars: Scalars) -> Trial:
-    """A trial of the live call's very binary on other data, writing into a column slice."""
-    dtypes = live.signature.dtypes
-    tensors = tuple(t.to(live.device.handle, d) for t, d in zip(tensors, dtypes, strict=True))
-    *outer, width = shape = live.op.shape(*(tuple(tensor.shape) for tensor in tensors))
-    dtype = live.call.out.dtype
-    # Probes are fully aligned, so claiming less for the output selects the live alignment class.
+    inputs, dtype = tuple(map(layout.view_of, tensors)), live.call.out.dtype
+    # Probes are fully aligned, so claiming less for the outputs selects the live alignment class.
     alignment = live.launch.constants["VECTOR"] * dtype.itemsize
-    out = View(shape, layout.dense((*outer, width + 8), dtype).strides, dtype, alignment)
-    call = Call(out, tuple(map(layout.view_of, tensors)), live.op.results)
-    probe = Trial(live.op, live.kernel, live.device, call, live.kernel.plan(call), tensors, scalars)
+    out, *others = (  # column slices
+        View(shape, layout.dense((*shape[:-1], shape[-1] + 8), dtype).strides, dtype, alignment)
+        for shape in live.op.shapes(*(view.shape for view in inputs))
+    )
+    probe = dataclasses.replace(live, tensors=tensors, scalars=scalars)
+    probe = probe.replanned(out=out, inputs=inputs, others=tuple(others), stands_for=live.call)
     if probe.signature != live.signature:
         raise KernelFault("cannot be probed with the code that this call needs")
     return probe
 
 
-def _compare(trial: Trial, label: str, *, record: bool) -> int:
-    op, launch, view = trial.op, trial.launch, trial.call.out
-    expected = op.expected(trial.tensors, trial.scalars)
-    if any((each.shape, each.dtype) != (view.shape, view.dtype) for each in expected):
-        raise KernelFault("would return another shape or dtype than eager")
-    outs = tuple(_spoiled(each, view.strides) for each in expected)
-    pairs = [("outputs", *pair) for pair in zip(outs, expected, strict=True)]
-    if record and trial.kernel.recording and op.statistics:
+def compare(trial: Trial, label: str) -> int:
+    """Returns the number of values compared, or raises :class:`KernelFault`."""
+    op, pairs = trial.op, []
+    if trial.call.stands_for and trial.kernel.recording and op.statistics:
         statistics = op.statistics(*trial.tensors, *trial.scalars)
         recorded = _spoiled(statistics, statistics.stride())
-        launch = trial.kernel.recording(launch, recorded)
+        trial = dataclasses.replace(trial, launch=trial.kernel.recording(trial.launch, recorded))
         pairs.append(("statistics", recorded, statistics))
+    pairs = [("outputs", *pair) for pair in outputs(trial)] + pairs
+    for what, ours, eagers in pairs:
+        if differing := bits.count_differences(ours, eagers):
+            share = f"{differing:,} of {ours.numel():,}"
+            raise Mismatch(f"differs from eager in {share} {label} {what}")
+    return sum(ours.numel() for _, ours, _ in pairs)
+
+
+def outputs(trial: Trial) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each of the kernel's results beside eager's."""
+    expected = trial.op.expected(trial.tensors, trial.scalars)
+    views = trial.call.outs
+    if [(t.shape, t.dtype) for t in expected] != [(view.shape, view.dtype) for view in views]:
+        raise KernelFault("would return another shape or dtype than eager")
+    outs = tuple(_spoiled(t, view.strides) for t, view in zip(expected, views, strict=True))
     try:
-        launcher.Runner(launch, trial.call, trial.device)(outs, trial.tensors, trial.scalars)
+        launcher.Runner(trial.launch, trial.call, trial.device)(outs, trial.tensors, trial.scalars)
     except Exception as error:
         if isinstance(error, ToolchainError) or is_out_of_memory(error):
             raise
         last_line = str(error).strip().rpartition("\n")[2]
         raise KernelFault(f"failed to run ({type(error).__name__}: {last_line})") from error
-    for what, ours, eagers in pairs:
-        if differing := bits.count_differences(ours, eagers):
-            share = f"{differing:,} of {ours.numel():,}"
-            raise KernelFault(f"differs from eager in {share} {label} {what}")
-    return sum(ours.numel() for _, ours, _ in pairs)
+    return list(zip(outs, expected, strict=True))
 
 
 def _spoiled(expected: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Counts of what ran: for the process, and for the patched block that is running."""
+"""Counts of what ran: for the process, and for the patched module that is running."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from portable_fusions import modes
 from portable_fusions.spec import Decision, FallbackError
 
-Entry = tuple[str, str | None, str]  # what was called, the kernel if any, and why
+Entry = tuple[str, str | None, str, float | None]  # what was called, and the decision's fields
 Ledger = Counter[Entry]
 
 process: Ledger = Counter()
@@ -19,7 +19,11 @@ def record(name: str, decision: Decision) -> None:
     """Count a call that is about to run, or stop it if it is eager and the mode is strict."""
     if decision.kernel is None and modes.current().strict:
         raise FallbackError(f"{name} would run eager: {decision.reason}")
-    count((name, decision.kernel, decision.reason))
+    count(entry(name, decision))
+
+
+def entry(name: str, decision: Decision) -> Entry:
+    return name, decision.kernel, decision.reason, decision.error
 
 
 def count(key: Entry) -> None:

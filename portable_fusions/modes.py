@@ -43,8 +43,8 @@ def mode(name: str, *, strict: bool = False) -> Iterator[None]:
     """Set the mode for a ``with`` block, in this thread only.
 
     ``"off"`` runs eager everywhere. ``"auto"`` takes the kernels that proved identical on this
-    device. ``"approximate"`` would also take inexact ones; there are none, so it acts as
-    ``"auto"``. With ``strict``, a call that would run eager raises :class:`FallbackError`.
+    device. ``"approximate"`` also takes those that sum in another order, within a bounded error.
+    With ``strict``, a call that would run eager raises :class:`FallbackError`.
     """
     chosen = Mode(_checked(name), strict)
     if torch.compiler.is_dynamo_compiling():  # where every op is its eager expression anyway

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from portable_fusions import backends, device, gate, layout
+from portable_fusions import backends, device, gate, layout, products
 from portable_fusions.kernels.launcher import Runner
 from portable_fusions.spec import (
     DTYPES,
     Call,
     Decision,
+    Launch,
     Op,
     Scalars,
     Tensors,
@@ -47,18 +48,27 @@ def plan(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -
     final = True
     for kernel in ladder:
         try:
-            launch = kernel.plan(call)
-            gate.admit(gate.Trial(op, kernel, where, call, launch, tensors, scalars))
+            trial = gate.Trial(op, kernel, where, call, kernel.plan(call), tensors, scalars)
+            launch, decision = _admit(trial)
         except Unsupported as refusal:
             refusals[str(refusal)] = None
             final = final and not isinstance(refusal, gate.Deferred)
             continue
-        reason = "verified identical to eager on this device"
-        if refusals:
-            reason = f"{'; '.join(refusals)}: using {kernel.name}"
-        return Plan(Decision(kernel.name, reason), Runner(launch, call, where), final)
-    reason = "; ".join(refusals) or f"{where.vendor} has no kernel for this op"
+        if refusals and decision.error is None:
+            decision = Decision(kernel.name, f"{'; '.join(refusals)}: using {kernel.name}")
+        return Plan(decision, Runner(launch, call, where), final)
+    reason = (
+        "; ".join(refusals)
+        or f"{where.vendor} has no {dtype_name(call.out.dtype)} kernel for this op"
+    )
     return eager(f"{reason}: its parts run apart" if op.apart else reason, final=final)
+
+
+def _admit(trial: gate.Trial) -> tuple[Launch, Decision]:
+    if trial.kernel.multiplies:
+        return products.admit(trial)
+    gate.admit(trial)
+    return trial.launch, Decision(trial.kernel.name, gate.VERIFIED)
 
 
 def describe(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Call:
@@ -69,21 +79,31 @@ def describe(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | Non
     shape = op.shape(*(view.shape for view in inputs))
     if not shape or 0 in shape:
         raise Unsupported("the result is empty or a scalar")
+    if op.for_each:
+        return _as_eager_lays_out(op, tensors, scalars, inputs)
     if out is not None:
         result = layout.view_of(out)
         if result.shape != shape or layout.may_overlap_itself(result):
             raise Unsupported("out has another shape than the result, or may overlap itself")
-    elif _gives_plain_strides(tensors[0], inputs):
+    elif op.uses_blas or _gives_plain_strides(tensors[0], inputs):
         result = layout.dense(shape, dtype)
     elif any(view.strides[-1] > 1 and view.shape[-1] > 1 for view in inputs if view.shape):
         raise Unsupported(layout.NOT_DENSE)
     else:
-        # The result's strides are part of the contract. For odd layouts, only eager knows them.
-        strides = {each.stride() for each in op.expected(tensors, scalars)}
-        if len(strides) > 1:
+        call = _as_eager_lays_out(op, tensors, scalars, inputs)
+        if len(set(call.outs)) > 1:
             raise Unsupported("the results would be laid out differently")
-        result = View(shape, strides.pop(), dtype)
-    return Call(result, inputs, op.results)
+        return call
+    return Call(result, inputs, (result,) * (op.results - 1))
+
+
+def _as_eager_lays_out(
+    op: Op, tensors: Tensors, scalars: Scalars, inputs: tuple[View, ...]
+) -> Call:
+    """A result's strides are part of the contract. For odd layouts, only eager knows them."""
+    results = op.expected(tensors, scalars)
+    first, *others = (View(tuple(t.shape), t.stride(), inputs[0].dtype) for t in results)
+    return Call(first, inputs, tuple(others))
 
 
 def _gives_plain_strides(first: torch.Tensor, inputs: tuple[View, ...]) -> bool:
@@ -107,3 +127,5 @@ def _check_operands(op: Op, operands: Tensors) -> None:
         raise Unsupported("a tensor is a lazily negated or conjugated view")
     if op.autocasts_to_fp32 and dtype != torch.float32 and torch.is_autocast_enabled(where.type):
         raise Unsupported("autocast runs this op in float32")
+    if op.uses_blas and torch.is_autocast_enabled(where.type):
+        raise Unsupported("autocast chooses the dtype of matrix products")

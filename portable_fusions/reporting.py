@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from portable_fusions import ledger
-from portable_fusions.models.patching import patched_blocks
-from portable_fusions.models.tracing import Tracer
+from portable_fusions.models.forwards import Group
+from portable_fusions.models.patching import patched_modules
 from portable_fusions.rewrite import Outcome
 
 SCHEMA_VERSION = 1
@@ -25,11 +25,11 @@ class Report:
         calls = sorted(self._calls.items(), key=lambda item: (item[0][0], -item[1]))
         return {
             "schema_version": SCHEMA_VERSION,
-            "fused": sum(count for (_, kernel, _), count in calls if kernel),
-            "eager": sum(count for (_, kernel, _), count in calls if not kernel),
+            "fused": sum(count for (_, kernel, *_), count in calls if kernel),
+            "eager": sum(count for (_, kernel, *_), count in calls if not kernel),
             "calls": [
-                {"op": op, "kernel": kernel, "reason": reason, "count": count}
-                for (op, kernel, reason), count in calls
+                {"op": op, "kernel": kernel, "reason": reason, "error": error, "count": count}
+                for (op, kernel, reason, error), count in calls
             ],
             "blocks": list(self._blocks),
         }
@@ -61,23 +61,22 @@ def report(model: Any = None) -> Report:
     """The calls made inside a model since it was patched or, with no model, in this process."""
     if model is None:
         return Report(ledger.process.copy())
-    installed: dict[Tracer, list[bool]] = {}
-    for _, forward in patched_blocks(model):
-        if forward.tracer is not None:
-            installed.setdefault(forward.tracer, []).append(forward.installed)
-    calls: ledger.Ledger = sum((tracer.ledger.copy() for tracer in installed), Counter())
-    return Report(calls, tuple(_block(tracer, flags) for tracer, flags in installed.items()))
+    skipped: dict[Group, list[str | None]] = {}
+    for _, forward in patched_modules(model):
+        if forward.group is not None:
+            skipped.setdefault(forward.group, []).append(forward.skipped)
+    calls: ledger.Ledger = sum((group.ledger.copy() for group in skipped), Counter())
+    return Report(calls, tuple(_block(group, reasons) for group, reasons in skipped.items()))
 
 
-def _block(tracer: Tracer, installed: list[bool]) -> dict[str, Any]:
-    outcome = tracer.outcome or Outcome()
+def _block(group: Group, skipped: list[str | None]) -> dict[str, Any]:
+    outcome = group.outcome or Outcome()
     notes = [f"{count} left unfused, {what}" for what, count in outcome.unmatched.items()]
-    if skipped := installed.count(False):
-        notes.append(f"{skipped} not patched: a hook had already replaced their forward")
+    notes += [f"{count} not patched: {why}" for why, count in Counter(skipped).items() if why]
     return {
-        "block": tracer.name,
-        "instances": len(installed),
-        "chains": tracer.outcome and dict(outcome.chains),
+        "block": group.name,
+        "instances": len(skipped),
+        "chains": group.outcome and dict(outcome.chains),
         "largest_unfused": outcome.largest_unfused,
         "notes": notes,
     }

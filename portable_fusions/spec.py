@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ import torch
 from portable_fusions.device import Device
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+HALF_DTYPES = DTYPES[:2]
+MOST_DECODED_ROWS = 16  # that a kernel multiplies by a weight itself
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Shape = tuple[int, ...]
@@ -46,10 +48,15 @@ class ToolchainError(Exception):
 
 @dataclass(frozen=True)
 class Decision:
-    """What runs a call: ``kernel`` is a kernel's name, or None for eager, and ``reason`` is why."""
+    """What runs a call: ``kernel`` is a kernel's name, or None for eager, and ``reason`` is why.
+
+    ``error`` is None where the bits are eager's. For an approximate kernel it is the relative
+    error that was measured against fp64.
+    """
 
     kernel: str | None
     reason: str
+    error: float | None = None
 
 
 class View(NamedTuple):
@@ -63,11 +70,21 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """All that a kernel needs to know to plan a call: no tensors, no data."""
+    """All that a kernel needs to know to plan a call: no tensors, no data.
+
+    ``others`` are the results after the first. ``slices`` is the number of parts of K that a matrix
+    product is to sum apart. A probe names the call that it ``stands_for``.
+    """
 
     out: View
     inputs: tuple[View, ...]
-    results: int = 1  # each laid out like ``out``
+    others: tuple[View, ...] = ()
+    slices: int = 1
+    stands_for: Call | None = None
+
+    @property
+    def outs(self) -> tuple[View, ...]:
+        return self.out, *self.others
 
 
 @dataclass(frozen=True)
@@ -76,7 +93,8 @@ class Launch:
 
     The compiled code depends on the dtypes, ``constants`` and ``options`` alone. Among the
     constants, ``VECTOR`` is the alignment class in elements and ``WIDTH``, if any, the row width.
-    ``prepare`` turns the op's tensors and scalars into the kernel's, where they differ.
+    ``prepare`` turns the op's tensors and scalars into the kernel's, where they differ. ``facts``
+    are what else eager's order of summation depends on, such as the number of rows.
     """
 
     source: Any
@@ -85,6 +103,7 @@ class Launch:
     constants: Mapping[str, Any]
     options: Mapping[str, Any]
     prepare: Callable[[Tensors, Scalars], Arguments] | None = None
+    facts: tuple[Hashable, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,13 +111,15 @@ class Kernel:
     """One rung of an op's ladder. ``plan`` raises :class:`Unsupported` for a call it cannot take.
 
     A kernel with a reduction has ``recording``: it varies a launch so that the same code also
-    writes the op's fp32 statistics into the given tensor.
+    writes the op's fp32 statistics into the given tensor. One that ``multiplies`` matrices takes
+    the place of the vendor's BLAS, and must be shown to be the faster too.
     """
 
     name: str
     plan: Callable[[Call], Launch]
     recording: Callable[[Launch, torch.Tensor], Launch] | None = None
     dtypes: tuple[torch.dtype, ...] = DTYPES
+    multiplies: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,12 +127,13 @@ class Backend:
     """A vendor's registry: each op's kernels, fastest first.
 
     ``target`` is Triton's name for the vendor's compiler; ``refusal`` gives the reason, if any,
-    why a device must not reach it.
+    why a device must not reach it. ``tuned`` holds other registries for single architectures.
     """
 
     target: str
     ladders: Mapping[str, tuple[Kernel, ...]]
     refusal: Callable[[Device], str | None] = lambda device: None
+    tuned: Mapping[str | None, Backend] = field(default_factory=dict)
 
     def ladder(self, op: Op, dtype: torch.dtype) -> list[Kernel]:
         return [kernel for kernel in self.ladders.get(op.name, ()) if dtype in kernel.dtypes]
@@ -127,7 +149,11 @@ class Op:
 
     Operands have the first one's dtype, unless ``own_dtypes`` lists others for their position. An
     op with several ``results`` returns a tuple. One that only joins other ops has ``apart``, which
-    runs those where it has no kernel itself.
+    runs those where it has no kernel itself. One that is ``for_each`` operand gives each result the
+    shape of the operand at its position.
+
+    Where a launch has ``facts``, ``refit(probe, live)`` cuts or repeats a probe's tensors to shapes
+    that eager sums as it does the live ones. Plans of an op that ``uses_blas`` follow its settings.
     """
 
     name: str
@@ -140,6 +166,14 @@ class Op:
     own_dtypes: Mapping[int, tuple[torch.dtype, ...]] = field(default_factory=dict)
     results: int = 1
     apart: Callable[..., Any] | None = None
+    for_each: bool = False
+    refit: Callable[[Tensors, Tensors], Iterator[Tensors]] = lambda probe, live: iter([probe])
+    uses_blas: bool = False
+
+    def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
+        """Each result's shape."""
+        first = self.shape(*operands)
+        return operands[: self.results] if self.for_each else (first,) * self.results
 
     def takes(self, dtypes: Sequence[torch.dtype]) -> bool:
         """Whether kernels take operands of these dtypes, which the result's may follow."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from portable_fusions import backends, dispatch, gate
+from portable_fusions import backends, dispatch, gate, products
 from portable_fusions import device as devices
 from portable_fusions.kernels import launcher
 
@@ -57,6 +57,7 @@ def default_backend():
     ladders = cuda.ladders(
         dataclasses.replace(cuda.POINTWISE, block=2048),
         dataclasses.replace(cuda.ROWWISE, block=64),
+        (dataclasses.replace(cuda.TILINGS[0], columns=1024, step=256),),
     )
     return dataclasses.replace(cuda.BACKEND, ladders=ladders)
 
@@ -68,6 +69,7 @@ def device(default_backend, monkeypatch):
     monkeypatch.setattr(backends, "_found", {where: default_backend})
     monkeypatch.setattr(dispatch, "_plans", {})
     monkeypatch.setattr(dispatch, "_latest", {})
+    monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
     if GPU is None:
         monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
     return where.handle

@@ -150,7 +150,7 @@ def test_a_missing_compiler_warns_once_for_all_ops(checks, monkeypatch, randn):
     def no_compiler(*args, **kwargs):
         raise FileNotFoundError(2, "No such file or directory", "/nonexistent")
 
-    monkeypatch.setattr(pointwise.swiglu, "warmup", no_compiler, raising=False)
+    monkeypatch.setattr(pointwise.glu, "warmup", no_compiler, raising=False)
     with pytest.warns(RuntimeWarning, match="point CC at one") as caught:
         assert_eager(pf.swiglu, randn(4, 64), randn(4, 64), because="C compiler")
     for op in OPS:

@@ -47,7 +47,7 @@ def _load(device: Device) -> Backend | str:
     if problem := triton_problem():
         return problem
     backend: Backend = importlib.import_module(REGISTRIES[device.vendor]).BACKEND
-    return backend.refusal(device) or backend
+    return backend.refusal(device) or backend.tuned.get(device.architecture, backend)
 
 
 def triton_problem() -> str | None:

@@ -14,13 +14,23 @@ from portable_fusions import bits, dispatch, modes
 from portable_fusions.cli import common, display, peers, timing
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, whole_number
 from portable_fusions.device import Device
-from portable_fusions.ops import OPS, PUBLIC
-from portable_fusions.spec import Op, Scalars, Tensors
+from portable_fusions.ops import OPS, PUBLIC, linear
+from portable_fusions.spec import Arguments, Op, Scalars, Tensors
 
 DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
 SETS = 8  # of operands: together they exceed any cache at the default sizes
-_IN_MLP = ("swiglu", "packed_swiglu", "gelu_tanh")  # three times as wide, as in FLUX.2
+_IN_MLP = ("swiglu", "packed_swiglu", "gelu_tanh", "geglu")  # three times as wide, as in FLUX.2
 _CONTENDERS = ("eager", "fused", "inductor", "liger")
+
+# Builds operands from a function like randn: at full size, or tiny, to time the host.
+Example = Callable[[Callable[..., torch.Tensor], bool], Arguments]
+
+
+def _matrix(text: str) -> tuple[int, int]:
+    if text.count("x") != 1:
+        raise argparse.ArgumentTypeError(f"expected N x K, such as 14336x4096, not {text!r}")
+    columns, depth = map(whole_number(1), text.split("x"))
+    return columns, depth
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES_BY_NAME, default="bfloat16", help="of the operands (bfloat16)")
     add("--rounds", type=whole_number(1), default=15, help="timed rounds (15)")
     add("--no-peers", action="store_true", help="leave out Inductor and Liger-Kernel")
+    add = parser.add_argument_group("linear_swiglu and its kin").add_argument
+    add("--weights", type=_matrix, nargs="+", metavar="NxK", help="(three times the width, by it)")
+    add("--rows", type=whole_number(1), nargs="+", metavar="N", help="(8, or --tokens if fewer)")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -38,11 +51,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if unknown := [name for name in arguments.ops if name not in known]:
         raise UsageError(f"unknown op {unknown[0]!r}; valid ops: {', '.join(known)}")
     chosen = [known[name] for name in dict.fromkeys(arguments.ops or known)]
+    cases = [(op, example) for op in chosen for example in _examples(op, arguments)]
     advice = f"{where} has too little free memory: try a smaller --tokens or --width"
     with common.memory_advice(advice), where.entered(), torch.no_grad():
-        rows = [_measure(op, where, arguments) for op in display.progress(chosen, "Timing ops")]
+        rows = [_measure(*case, where, arguments) for case in display.progress(cases, "Timing ops")]
     return {
-        "status": "failed" if any(row["fused"]["differing"] for row in rows) else "passed",
+        "status": "failed" if any(map(_has_failed, rows)) else "passed",
         "device": common.describe_device(where),
         "dtype": arguments.dtype,
         "mode": modes.current().name,
@@ -50,16 +64,37 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _measure(op: Op, where: Device, arguments: argparse.Namespace) -> dict[str, Any]:
+def _has_failed(row: dict[str, Any]) -> bool:
+    return row["fused"]["differing"] > 0 and row["error"] is None
+
+
+def _examples(op: Op, arguments: argparse.Namespace) -> list[Example]:
+    width, tokens = arguments.width, arguments.tokens
+    if not op.uses_blas:
+        width *= 3 if op.name in _IN_MLP else 1
+        return [lambda make, tiny: op.example(make, 1 if tiny else tokens, width)]
+
+    def product(rows: int, weight: tuple[int, int], make: Any, tiny: bool) -> Arguments:
+        return linear.example(op is linear.PACKED_LINEAR_SWIGLU, make, rows, *weight), ()
+
+    return [
+        functools.partial(product, rows, weight)
+        for weight in arguments.weights or [(3 * width, width)]
+        for rows in arguments.rows or [min(tokens, 8)]
+    ]
+
+
+def _measure(
+    op: Op, example: Example, where: Device, arguments: argparse.Namespace
+) -> dict[str, Any]:
     generator = torch.Generator(where.handle).manual_seed(0)
     dtype = DTYPES_BY_NAME[arguments.dtype]
 
     def make(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, dtype=dtype, device=where.handle)
 
-    width = arguments.width * (3 if op.name in _IN_MLP else 1)
-    first, scalars = op.example(make, arguments.tokens, width)
-    sets = [first, *(op.example(make, arguments.tokens, width)[0] for _ in range(SETS - 1))]
+    first, scalars = example(make, False)
+    sets = [first, *(example(make, False)[0] for _ in range(SETS - 1))]
     expected = op.expected(first, scalars)
     functions = {
         "eager": lambda *tensors: op.eager(*tensors, *scalars),
@@ -77,7 +112,7 @@ def _measure(op: Op, where: Device, arguments: argparse.Namespace) -> dict[str, 
     timers |= {f.__name__: timing.device_timer(where, f, sources) for f in (torch.clone, torch.neg)}
     times = timing.medians(timers, arguments.rounds)
 
-    tiny, _ = op.example(make, 1, width)
+    tiny, _ = example(make, True)
     host_timers = {
         "eager": timing.host_timer(where, op.eager, (*tiny, *scalars)),
         "fused": timing.host_timer(where, functions["fused"], tiny),
@@ -95,10 +130,12 @@ def _measure(op: Op, where: Device, arguments: argparse.Namespace) -> dict[str, 
     return {
         "op": op.name,
         "shape": list(expected[0].shape),
+        "weight": list(first[1].shape) if op.uses_blas else None,
         "values": sum(each.numel() for each in expected),
         "bytes": moved,
         "kernel": decision.kernel,
         "reason": decision.reason,
+        "error": decision.error,
         "copy_us": min(times["clone"], times["neg"]),
         **{label: results.get(label) for label in _CONTENDERS},
         "absent": absent,
@@ -123,7 +160,7 @@ def show(document: dict[str, Any], console: Console) -> None:
     headers = ("op", "result", *_CONTENDERS, "copy", "fused / copy", "host: eager, fused")
     rows = [
         (
-            row["op"],
+            row["op"] + (", {} x {}".format(*row["weight"]) if row["weight"] else ""),
             " x ".join(map(str, row["shape"])),
             *(_cell(row[label]) for label in _CONTENDERS),
             f"{row['copy_us']:.1f}",
@@ -135,6 +172,7 @@ def show(document: dict[str, Any], console: Console) -> None:
     console.print(display.table(headers, rows))
     console.print("Microseconds per call. In brackets: how many values differ from eager's.")
     notes = [f"Ran eager: {row['reason']}" for row in document["ops"] if not row["kernel"]]
+    notes += [f"{row['op']}: {row['reason']}" for row in document["ops"] if row["error"]]
     notes += [f"No {k}: {why}" for row in document["ops"] for k, why in row["absent"].items()]
     for note in dict.fromkeys(notes):
         console.print(note)

@@ -77,6 +77,7 @@ def versions() -> dict[str, str | None]:
         "xpu": getattr(torch.version, "xpu", None),
         "triton": getattr(sys.modules.get("triton"), "__version__", None),
         "diffusers": _installed("diffusers"),
+        "transformers": _installed("transformers"),
         "liger_kernel": _installed("liger-kernel"),
     }
 

@@ -1,10 +1,13 @@
-"""The transformer that ``compare`` runs: a preset with seeded weights, or a checkpoint."""
+"""The model that ``compare`` runs: a preset with seeded weights, or a checkpoint."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import importlib
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +15,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from portable_fusions.cli.common import UsageError
 from portable_fusions.cli.families import FAMILIES, FLUX2
-from portable_fusions.cli.presets import PRESETS
-from portable_fusions.device import Device
+from portable_fusions.cli.presets import ALL_PRESETS, LANGUAGE_PRESETS, PRESETS
+from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.spec import first_line
 
 _KLEIN_NEEDS = 10 * 2**30  # bytes in a 16-bit dtype: 7.8 GB of weights, and the activations
@@ -25,23 +28,32 @@ def default_preset(where: Device, dtype: torch.dtype) -> str:
 
 
 def _unknown(name: str, why: str = "unknown model") -> UsageError:
-    valid = f"{', '.join(PRESETS)}, or the folder or hub id of a checkpoint of those families"
+    valid = f"{', '.join(ALL_PRESETS)}, or the folder or hub id of a checkpoint of those families"
     return UsageError(f"{why} {name!r}; valid models: {valid}")
 
 
 def check_name(name: str) -> None:
     """Refuse what can be neither a preset, a folder nor a hub id, before anything slow starts."""
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
-    if name not in PRESETS and not is_hub_id and not os.path.isdir(name):
+    if name not in ALL_PRESETS and not is_hub_id and not os.path.isdir(name):
         raise _unknown(name)
 
 
-def _model_class(name: str) -> Any:
+def is_language_model(name: str) -> bool:
+    if name in ALL_PRESETS:
+        return name in LANGUAGE_PRESETS
+    with contextlib.suppress(UsageError, OSError, TypeError, ValueError):
+        config, _ = _imported("PretrainedConfig", "transformers").get_config_dict(name)
+        return "model_type" in config
+    return False
+
+
+def _imported(name: str, package: str = "diffusers") -> Any:
     try:
-        return getattr(importlib.import_module("diffusers"), name)
+        return getattr(importlib.import_module(package), name)
     except (ImportError, AttributeError) as error:
         raise UsageError(
-            f"compare needs a diffusers with {name} ({error}): install the 'models' extra"
+            f"compare needs a {package} with {name} ({error}): install the 'models' extra"
         ) from error
 
 
@@ -49,26 +61,70 @@ def build(
     name: str, where: Device, dtype: torch.dtype, seed: int, blocks: int | None = None
 ) -> Any:
     """A preset or a checkpoint's transformer, with at most this many blocks of each kind."""
-    model = _skeleton(name) if name in PRESETS else _load(name, dtype)
+    if name in PRESETS:
+        kind = _imported(PRESETS[name].family.class_name)
+        model = _skeleton(lambda: kind(**PRESETS[name].config))
+    else:
+        model = _load(name, dtype)
     for stack in model.children() if blocks else ():
         if isinstance(stack, torch.nn.ModuleList):
             del stack[blocks:]
     if name in PRESETS:
         _fill(model, where, dtype, seed)
     elif missing := [key for key, weight in model.named_parameters() if weight.is_meta]:
-        raise UsageError(f"{name!r} lacks {len(missing)} weights, such as {missing[0]}")
+        raise _incomplete(name, missing)
     return model.to(where.handle).eval()
 
 
-def _skeleton(name: str) -> Any:
-    """The preset with real buffers, such as position tables, but no memory for its weights."""
-    kind = _model_class(PRESETS[name].family.class_name)
+def build_language_model(
+    name: str, where: Device, dtype: torch.dtype, seed: int, blocks: int | None = None
+) -> Any:
+    """A preset or a checkpoint, with at most this many layers."""
+    configs, models = (_imported(n, "transformers") for n in ("AutoConfig", "AutoModelForCausalLM"))
+    if preset := LANGUAGE_PRESETS.get(name):
+        config = configs.for_model(preset.model_type, **copy.deepcopy(preset.config))
+        model = _skeleton(lambda: models.from_config(config, dtype=dtype))
+    else:
+        try:
+            model, found = models.from_pretrained(
+                name, dtype=dtype, output_loading_info=True, trust_remote_code=False
+            )
+        except Exception as error:  # each format of weights has errors of its own
+            if is_out_of_memory(error):
+                raise
+            raise _unknown(name, f"{first_line(error)} Cannot load") from error
+        if found["missing_keys"]:
+            raise _incomplete(name, sorted(found["missing_keys"]))
+    if blocks:
+        _keep_layers(model, blocks)
+    if preset:
+        _fill(model, where, dtype, seed)
+        model.tie_weights()
+    return model.to(where.handle).eval()
+
+
+def _keep_layers(model: Any, count: int) -> None:
+    config, layers = model.config.get_text_config(), getattr(model.get_decoder(), "layers", None)
+    if layers is None:
+        raise UsageError(f"--blocks cannot find the layers of a {type(model).__name__}")
+    del layers[count:]
+    config.num_hidden_layers = len(layers)
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:count]
+
+
+def _incomplete(name: str, missing: list[str]) -> UsageError:
+    return UsageError(f"{name!r} lacks {len(missing)} weights, such as {missing[0]}")
+
+
+def _skeleton(construct: Callable[[], Any]) -> Any:
+    """The model with real buffers, such as position tables, but no memory for its weights."""
 
     def to_meta(module: torch.nn.Module, key: str, weight: torch.Tensor) -> Any:
         return torch.nn.Parameter(weight.to("meta"))
 
     with register_module_parameter_registration_hook(to_meta):
-        return kind(**PRESETS[name].config)
+        return construct()
 
 
 def _fill(model: Any, where: Device, dtype: torch.dtype, seed: int) -> None:
@@ -90,11 +146,11 @@ def _load(name: str, dtype: torch.dtype) -> Any:
     errors = []
     for subfolder in ("transformer", None):  # a pipeline's repository, or a bare transformer's
         try:
-            config = _model_class(FLUX2.class_name).load_config(name, subfolder=subfolder)
+            config = _imported(FLUX2.class_name).load_config(name, subfolder=subfolder)
             kind = config.get("_class_name") if isinstance(config, dict) else None
             if kind not in FAMILIES:
                 raise _unknown(name, "no transformer of a known family in")
-            return _model_class(kind).from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
+            return _imported(kind).from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
         except (OSError, TypeError, ValueError) as error:
             errors.append(first_line(error))
     raise _unknown(name, f"{' '.join(dict.fromkeys(errors))} Cannot load")

@@ -51,7 +51,7 @@ def _liger(op: Op, scalars: Scalars) -> Function | None:
             return lambda x: swiglu(*x.chunk(2, dim=-1))
         case "rms_norm":
             return rms_norm("gemma")  # its name for one rounding, after the weight
-        case "cast_rms_norm":
+        case "cast_rms_norm" | "llama_rms_norm":
             return rms_norm("llama")
     return None
 

@@ -53,3 +53,54 @@ PRESETS = {
     "wan-tiny": _tiny(WAN, text_dim=48, ffn_dim=128),
 }
 # fmt: on
+
+
+@dataclass(frozen=True)
+class LanguagePreset:
+    """transformers' configuration of this ``model_type``, with these changes to its defaults."""
+
+    model_type: str
+    config: dict[str, Any]
+    tiny: bool = False
+
+
+def _decoder(model_type: str, sizes: tuple[int, ...], **config: Any) -> LanguagePreset:
+    return LanguagePreset(model_type, dict(zip(_SIZES, sizes, strict=True), **config))
+
+
+def _tiny_decoder(model_type: str, **config: Any) -> LanguagePreset:
+    sizes = dict(zip(_SIZES, (2, 64, 96, 4, 2, 16, 256), strict=True))
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return LanguagePreset(model_type, {**sizes, **tokens, **config}, tiny=True)
+
+
+def _rope(theta: float, **others: float) -> dict[str, Any]:
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": theta, **others}}
+
+
+_SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
+)
+_TIED = {"tie_word_embeddings": True}
+
+# fmt: off
+LANGUAGE_PRESETS = {
+    "llama3-8b": _decoder("llama", (32, 4096, 14336, 32, 8, 128, 128256), **_rope(5e5),
+                          rms_norm_eps=1e-5, max_position_embeddings=8192),
+    "llama-tiny": _tiny_decoder("llama"),
+    "mistral-7b": _decoder("mistral", (32, 4096, 14336, 32, 8, 128, 32000), rms_norm_eps=1e-5),
+    "mistral-tiny": _tiny_decoder("mistral", sliding_window=6),
+    "qwen2-0.5b": _decoder("qwen2", (24, 896, 4864, 14, 2, 64, 151936), **_rope(1e6), **_TIED),
+    "qwen2-tiny": _tiny_decoder("qwen2"),
+    "qwen3-0.6b": _decoder("qwen3", (28, 1024, 3072, 16, 8, 128, 151936), **_rope(1e6), **_TIED),
+    "qwen3-tiny": _tiny_decoder("qwen3"),
+    "gemma2-2b": _decoder("gemma2", (26, 2304, 9216, 8, 4, 256, 256000)),
+    "gemma2-tiny": _tiny_decoder("gemma2", sliding_window=6),
+    "gemma3-1b": _decoder("gemma3_text", (26, 1152, 6912, 4, 1, 256, 262144), sliding_window=512),
+    "gemma3-tiny": _tiny_decoder("gemma3_text", sliding_window=6),
+    "phi3-mini": _decoder("phi3", (32, 3072, 8192, 32, 32, 96, 32064), sliding_window=2047),
+    "phi3-tiny": _tiny_decoder("phi3", **_rope(1e4, partial_rotary_factor=0.75)),
+}
+# fmt: on
+ALL_PRESETS = (*PRESETS, *LANGUAGE_PRESETS)

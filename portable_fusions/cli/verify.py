@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from portable_fusions import backends, gate, planning
+from portable_fusions import backends, gate, planning, products
 from portable_fusions.cli import display
 from portable_fusions.cli.common import choose_device, describe_device, sampler
 from portable_fusions.device import Device
@@ -45,12 +45,16 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _check(where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int) -> dict[str, Any]:
-    compared, fault = 0, None
+    compared, fault, skipped = 0, None, None
     try:
         tensors, scalars = op.example(sampler(where, dtype), TOKENS, width)
         call = planning.describe(op, tensors, scalars, out=None)
         launch = kernel.plan(call)
-        compared = gate.check(gate.Trial(op, kernel, where, call, launch, tensors, scalars))
+        trial = gate.Trial(op, kernel, where, call, launch, tensors, scalars)
+        if exact := products.mirroring(trial) if kernel.multiplies else trial:
+            compared = gate.check(exact)
+        else:
+            skipped = products.NO_MIRROR
     except (gate.KernelFault, ToolchainError, Unsupported, torch.OutOfMemoryError) as error:
         fault = str(error)
     return {
@@ -60,6 +64,7 @@ def _check(where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int
         "width": width,
         "values_compared": compared,
         "fault": fault,
+        "skipped": skipped,
     }
 
 
@@ -70,12 +75,15 @@ def show(document: dict[str, Any], console: Console) -> None:
     if not checks:
         console.print(f"Nothing to verify: {document['device']['no_kernels_because']}.")
         return
-    rows = [
-        (c["kernel"], c["dtype"], c["width"], c["fault"] or f"{c['values_compared']:,} identical")
-        for c in checks
-    ]
+    rows = [(c["kernel"], c["dtype"], c["width"], _outcome(c)) for c in checks]
     console.print(display.table(("kernel", "dtype", "width", "values"), rows))
     if failed := sum(bool(check["fault"]) for check in checks):
         console.print(f"{failed} of {len(checks)} checks FAILED. The gate keeps such kernels out.")
     else:
-        console.print(f"All {len(checks)} checks passed.")
+        console.print(f"All {sum(not check['skipped'] for check in checks)} checks passed.")
+
+
+def _outcome(check: dict[str, Any]) -> str:
+    if check["skipped"]:
+        return f"not used: {check['skipped']}"
+    return check["fault"] or f"{check['values_compared']:,} identical"

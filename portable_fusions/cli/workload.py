@@ -1,18 +1,17 @@
-"""What ``compare`` times: a seeded denoise, and the contenders that run it."""
+"""A seeded denoise, and the contenders that run it."""
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from portable_fusions import patch
-from portable_fusions.cli import families, loading
+from portable_fusions.cli import families, loading, race
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, choose_device, sampler
 from portable_fusions.cli.presets import PRESETS
-from portable_fusions.models.patching import repeated_blocks
+from portable_fusions.models.blocks import repeated_blocks
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,12 @@ class Workload:
         """The model itself for ``eager``. The others are twins that share every weight with it."""
         if label == "eager":
             return self.model
-        shared = (*self.model.parameters(), *self.model.buffers())
-        twin = copy.deepcopy(self.model, {id(tensor): tensor for tensor in shared})
+        twin = race.twin(self.model)
         if label == "patched":
             return patch(twin)
-        for block in repeated_blocks(twin):  # compile_repeated_blocks, which SD3 does not offer
+        for block in repeated_blocks(
+            twin.modules()
+        ):  # compile_repeated_blocks, which SD3 does not offer
             block.compile(fullgraph=True)
         return twin
 

@@ -1,10 +1,11 @@
-"""Attention heads: an RMSNorm, a rotation of adjacent pairs, or one and then the other.
+"""Attention heads and other rows: an RMSNorm, a rotation of adjacent pairs, or both.
 
 One kernel serves every pairing. It addresses three outer axes, so heads are read where a packed
 projection left them and written where a concatenation wants them. r() rounds to the dtype of x.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,12 +15,13 @@ import triton
 import triton.language as tl
 
 from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
-from portable_fusions.kernels.rowwise import (
-    NO_STATISTICS,
-    check_groups_of_four,
-    lines,
-    quarters,
-    rsqrt,
+from portable_fusions.kernels.rowwise import NO_STATISTICS, check_groups_of_four, lines, rsqrt
+from portable_fusions.kernels.squares import (
+    NARROW,
+    as_fused_norm,
+    as_mean,
+    factor_of_mean,
+    order_of_mean,
 )
 from portable_fusions.layout import NOT_DENSE, as_rows, dense
 from portable_fusions.spec import (
@@ -28,6 +30,7 @@ from portable_fusions.spec import (
     Kernel,
     Launch,
     Scalars,
+    Shape,
     Tensors,
     Unsupported,
     View,
@@ -35,39 +38,8 @@ from portable_fusions.spec import (
 
 WIDEST_ROW = 8192  # a row is one tile
 Operand = TypeVar("Operand", torch.Tensor, View)
-
-
-@triton.jit
-def halved(totals: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """Add up each row's threads as eager does: upper half into lower, lanes and then warps."""
-    ROWS: tl.constexpr = totals.shape[0]
-    USED: tl.constexpr = LANES if LANES < totals.shape[1] else totals.shape[1]
-    WARPS: tl.constexpr = totals.shape[1] // USED
-    # A sum over an axis of two has only one order.
-    for level in tl.static_range(6):
-        if USED >> level > 1:
-            totals = tl.sum(tl.reshape(totals, (ROWS, WARPS, 2, USED >> level + 1)), 2)
-    for level in tl.static_range(5):
-        if WARPS >> level > 1:
-            totals = tl.sum(tl.reshape(totals, (ROWS, 2, WARPS >> level + 1)), 1)
-    return tl.reshape(totals, (ROWS, 1))
-
-
-@triton.jit
-def sum_of_squares(tile: tl.tensor, NORM: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
-    """In the order of eager's fused RMSNorm, or of its ``mean`` over 64 or 128 rounded squares.
-
-    A thread has four neighbouring elements. Eager's threads beyond a narrow row only add zeros.
-    """
-    if NORM == "fused":
-        a, b, c, d = quarters(tile)
-        total = halved(tl.fma(d, d, tl.fma(c, c, tl.fma(b, b, a * a))), LANES)
-    elif tile.shape[1] == 128:
-        a, b, c, d = quarters(tile * tile)
-        total = halved(a + b + c + d, LANES)
-    else:  # below 128, mean reads an element at a time
-        total = halved(tile * tile, 64)
-    return total
+Order = Callable[[View, View], tuple[int, int, Shape]]  # x, weight -> THREADS, LANES, facts
+_NO_NORM = (0.0, 0.0, 0)  # eps, factor and record, where the kernel sums nothing
 
 
 @triton.jit
@@ -101,23 +73,24 @@ def rotated(
 @entry_point
 def norm_and_turn(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    rstds: tl.tensor, eps: tl.float32, record: tl.int32,
+    rstds: tl.tensor, eps: tl.float32, factor: tl.float32, record: tl.int32,
     total: tl.int32, rows: tl.int32, heads: tl.int32,
     out_batch: tl.int32, out_row: tl.int32, out_head: tl.int32,
     x_batch: tl.int32, x_row: tl.int32, x_head: tl.int32,
     cos_batch: tl.int32, cos_row: tl.int32, cos_head: tl.int32,
     sin_batch: tl.int32, sin_row: tl.int32, sin_head: tl.int32, weight_row: tl.int32,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, NORM: tl.constexpr, TURN: tl.constexpr,
-    LANES: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    THREADS: tl.constexpr, LANES: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
 ) -> None:
     """r(rotated(y)), or y with no TURN, where NORM says what y is:
 
     none:   x
-    fused:  r(weight * (rstd * x)), with rstd = rsqrt(sum_of_squares / WIDTH + eps)
-    cast:   r(r(x * rstd) * weight), likewise
-    given:  the same as cast, with rstd read from ``rstds``
+    fused:  r((x * rstd) * weight), with rstd = rsqrt(as_fused_norm(x) / WIDTH + eps)
+    cast:   r(r(x * rstd) * weight), with rstd = rsqrt(as_mean(x) * factor + eps)
+    offset: r((x * rstd) * (1 + weight)), with the same rstd as cast
 
-    With ``record``, a norm that computes rstd writes it to ``rstds``, for the gate.
+    With no THREADS, rstd is read from ``rstds``. With ``record`` it is written there, for the gate.
     """
     DTYPE: tl.constexpr = out.dtype.element_ty
     line = lines(total, BLOCK)
@@ -133,31 +106,32 @@ def norm_and_turn(
     if NORM != "none":
         # The stride is zero, but a literal zero is folded away together with the alignment.
         weights = load(seek(weight, 0, weight_row, (batch, row, 0), VECTOR) + at, inside)
-    if NORM == "given":
-        rstd = tl.load(rstds + line)[:, None]
-    elif NORM != "none":
-        if WIDTH == PADDED:
-            mean = sum_of_squares(tile, NORM, LANES) * (1.0 / WIDTH)
+        if THREADS == 0:
+            rstd = tl.load(rstds + line)[:, None]
+        elif NORM != "fused":
+            rstd = rsqrt(as_mean(tile, x, WIDTH, THREADS, LANES) * factor + eps)
+        elif WIDTH == PADDED:
+            rstd = rsqrt(as_fused_norm(tile, LANES) * (1.0 / WIDTH) + eps)
         else:
-            mean = tl.div_rn(sum_of_squares(tile, NORM, LANES), WIDTH * 1.0)
-        rstd = rsqrt(mean + eps)
-    if NORM == "fused":
-        tile = rounded(weights * (rstd * tile), DTYPE, BY_BITS)
-    elif NORM != "none":
-        tile = rounded(rounded(tile * rstd, DTYPE, BY_BITS) * weights, DTYPE, BY_BITS)
+            rstd = rsqrt(tl.div_rn(as_fused_norm(tile, LANES), WIDTH * 1.0) + eps)
+        if NORM == "cast":
+            tile = rounded(tile * rstd, DTYPE, BY_BITS) * weights
+        else:
+            tile = (rstd * tile) * (1.0 + weights if NORM == "offset" else weights)
+        tile = rounded(tile, DTYPE, BY_BITS)
     if TURN != "none":
         cos = seek(cos, cos_batch, cos_row, (batch, row, head * cos_head), VECTOR)
         sin = seek(sin, sin_batch, sin_row, (batch, row, head * sin_head), VECTOR)
         tile = rounded(rotated(tile, cos + at, sin + at, inside, TURN), DTYPE, BY_BITS)
     out = seek(out, out_batch, out_row, (batch, row, head * out_head), VECTOR)
     tl.store(out + at, tile, inside)
-    if NORM == "fused" or NORM == "cast":  # noqa: SIM102 (the outer test is made at compile time)
+    if THREADS > 0:  # noqa: SIM102 (the outer test is made at compile time)
         if record != 0:
             tl.store(rstds + line[:, None], rstd)
 # fmt: on
 
 
-def _planner(tuning: Tuning, norm: str, turn: str, lanes: int = 0) -> Callable[[Call], Launch]:
+def _planner(tuning: Tuning, norm: str, turn: str) -> Callable[[Call], Launch]:
     """Plan calls whose inputs are x, a weight if there is a norm, and the tables that turn has."""
 
     def plan(call: Call) -> Launch:
@@ -169,13 +143,15 @@ def _planner(tuning: Tuning, norm: str, turn: str, lanes: int = 0) -> Callable[[
         elements = 16 * tuning.block  # twice a pointwise kernel's, which suits the longer wait
         block = max(1, elements // padded)
         warps = min(16, tuning.warps * max(1, padded // elements))
+        if norm in ("cast", "offset") and rows.width > NARROW.value:
+            block = 1
         return Launch(
             norm_and_turn,
             programs=-(-rows.count // block),
             numbers=as_int32(rows.count, *rows.outer[1:], *rows.strides[:-3], 0),
             constants={
                 **{"WIDTH": rows.width, "PADDED": padded, "NORM": norm, "TURN": turn},
-                **{"LANES": lanes, **tuning.constants(rows.vector), "BLOCK": block},
+                **{"THREADS": 0, "LANES": 0, **tuning.constants(rows.vector), "BLOCK": block},
             },
             options={**tuning.options, "num_warps": warps},
         )
@@ -202,52 +178,64 @@ def _operands(given: tuple[Operand, ...], norm: str, turn: str) -> tuple[Operand
     return x, weight, given[-2], given[-1]
 
 
-def _one_pass(
-    op: str, tuning: Tuning, norm: str, turn: str, lanes: int, check: Callable[[View, View], None]
-) -> Kernel:
-    plan_launch = _planner(tuning, norm, turn, lanes)
+def _one_pass(op: str, tuning: Tuning, norm: str, turn: str, order: Order) -> Kernel:
+    plan_launch = _planner(tuning, norm, turn)
 
-    def with_statistics(launch: Launch, statistics: torch.Tensor, record: int = 1) -> Launch:
+    def plan(call: Call) -> Launch:
+        x, weight = call.inputs[:2]
+        threads, lanes, facts = order(x, weight)
+        launch = plan_launch(call)
+        factor = factor_of_mean(math.prod(x.shape[:-1]), x.shape[-1])
+
         def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
-            return (*_operands(tensors, norm, turn), statistics), (*scalars, record)
+            return (*_operands(tensors, norm, turn), NO_STATISTICS), (*scalars, factor, 0)
+
+        constants = {**launch.constants, "THREADS": threads, "LANES": lanes}
+        return dataclasses.replace(launch, constants=constants, prepare=prepare, facts=facts)
+
+    def recording(launch: Launch, statistics: torch.Tensor) -> Launch:
+        def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
+            assert launch.prepare is not None
+            tensors, scalars = launch.prepare(tensors, scalars)
+            return (*tensors[:-1], statistics), (*scalars[:-1], 1)
 
         return dataclasses.replace(launch, prepare=prepare)
 
-    def plan(call: Call) -> Launch:
-        check(*call.inputs[:2])
-        return with_statistics(plan_launch(call), NO_STATISTICS, record=0)
-
-    return Kernel(f"{op}.one_pass", plan, recording=with_statistics)
+    return Kernel(f"{op}.one_pass", plan, recording)
 
 
 def one_pass(op: str, tuning: Tuning, turn: str, *, threads: int, lanes: int) -> Kernel:
     """Mirror an eager RMSNorm with ``threads`` threads to a row, on rows that they read at once."""
 
-    def check(x: View, weight: View) -> None:
+    def order(x: View, weight: View) -> tuple[int, int, Shape]:
         check_groups_of_four(x.shape[-1], 4 * threads, x=x, weight=weight)
         if len(x.shape) > 3 and x.strides[1] == 1:
             raise Unsupported("eager takes x for channels-last, and sums it in another order")
+        return threads, lanes, ()
 
-    return _one_pass(op, tuning, "fused", turn, lanes, check)
+    return _one_pass(op, tuning, "fused", turn, order)
 
 
-def cast_one_pass(op: str, tuning: Tuning, turn: str, *, lanes: int) -> Kernel:
-    """Mirror eager's ``mean`` at the two widths where its order is the same for any row count."""
+def mean_one_pass(op: str, tuning: Tuning, norm: str, turn: str, *, lanes: int) -> Kernel:
+    """Mirror an RMSNorm that is spelled out with ``mean``."""
 
-    def check(x: View, weight: View) -> None:
-        if x.shape[-1] not in (64, 128):
-            raise Unsupported(f"width {x.shape[-1]} is not 64 or 128")
-        if any(n > 1 and step == 1 for n, step in zip(x.shape, x.strides[:-1], strict=False)):
+    def order(x: View, weight: View) -> tuple[int, int, Shape]:
+        *outer, width = x.shape
+        check_groups_of_four(width, WIDEST_ROW)
+        if any(n > 1 and step == 1 for n, step in zip(outer, x.strides, strict=False)):
             raise Unsupported("the rows of x overlap, so eager may square it into another layout")
+        found = order_of_mean(math.prod(outer), width, lanes)
+        depends_on_rows = order_of_mean(1, width, lanes) != order_of_mean(2**16, width, lanes)
+        return *found, found if depends_on_rows else ()
 
-    return _one_pass(op, tuning, "cast", turn, lanes, check)
+    return _one_pass(op, tuning, norm, turn, order)
 
 
 def rotation(op: str, tuning: Tuning, turn: str) -> Kernel:
     plan = _planner(tuning, "none", turn)
 
     def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
-        return (*_operands(tensors, "none", turn), NO_STATISTICS), (0.0, 0)
+        return (*_operands(tensors, "none", turn), NO_STATISTICS), _NO_NORM
 
     return Kernel(op, lambda call: dataclasses.replace(plan(call), prepare=prepare))
 
@@ -259,7 +247,7 @@ def two_pass(op: str, tuning: Tuning) -> Kernel:
     def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
         x, weight, cos, sin = tensors
         normed = F.rms_norm(x, x.shape[-1:], weight, scalars[0]).contiguous()
-        return (normed, normed, cos, sin, NO_STATISTICS), (0.0, 0)
+        return (normed, normed, cos, sin, NO_STATISTICS), _NO_NORM
 
     def plan(call: Call) -> Launch:
         x, _, cos, sin = call.inputs
@@ -269,13 +257,13 @@ def two_pass(op: str, tuning: Tuning) -> Kernel:
     return Kernel(f"{op}.two_pass", plan)
 
 
-def cast_two_pass(op: str, tuning: Tuning, turn: str) -> Kernel:
+def mean_two_pass(op: str, tuning: Tuning, norm: str, turn: str) -> Kernel:
     """Eager's own mean of squares, and then one kernel for all that follows it."""
-    plan = _planner(tuning, "given", turn)
+    plan = _planner(tuning, norm, turn)
 
     def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
         mean = tensors[0].float().pow(2).mean(-1, keepdim=True)
         rstds = torch.rsqrt(mean + scalars[0]).contiguous()
-        return (*_operands(tensors, "given", turn), rstds), (0.0, 0)
+        return (*_operands(tensors, norm, turn), rstds), _NO_NORM
 
     return Kernel(f"{op}.two_pass", lambda call: dataclasses.replace(plan(call), prepare=prepare))

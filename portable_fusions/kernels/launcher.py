@@ -62,7 +62,7 @@ def check_toolchain(target: str) -> None:
 
 
 class Runner:
-    """A launch bound to a device, and to the layout of its output.
+    """A launch bound to a device, and to the layout of its outputs.
 
     An ordinary Triton launch binds and hashes its arguments each time, which takes longer than the
     eager ops that it replaces. So the compiled kernel's own launcher is kept and called directly.
@@ -71,9 +71,10 @@ class Runner:
     def __init__(self, launch: Launch, call: Call, device: Device) -> None:
         self._launch = launch
         self._device = device
-        out = call.out
-        self._allocate = compat.allocator(out.shape, out.strides, out.dtype, device.handle)
-        self._results = call.results
+        self._allocate, *self._allocate_others = (
+            compat.allocator(out.shape, out.strides, out.dtype, device.handle) for out in call.outs
+        )
+        self._results = len(call.outs)
         self._grid = (launch.programs, 1, 1)
         self._fixed = (*launch.numbers, *launch.constants.values())
         dtypes = tuple(view.dtype for view in call.inputs)
@@ -90,8 +91,8 @@ class Runner:
             tensors, scalars = self._launch.prepare(tensors, scalars)
         if outs is None:
             outs = (self._allocate(),)
-            while len(outs) < self._results:
-                outs += (self._allocate(),)
+            for allocate in self._allocate_others:
+                outs += (allocate(),)
         tensors = outs + tensors
         if self._direct is not None:
             self._direct(tensors, scalars)

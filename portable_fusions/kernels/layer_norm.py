@@ -252,7 +252,7 @@ def one_pass(op: str, tuning: Tuning, *, threads: int, lanes: int) -> Kernel:
     def plan(call: Call) -> Launch:
         rows = as_rows(call.out, call.inputs)
         source, widest = layer_norm_modulate, WIDEST_ROW
-        if call.results > 1:  # its rows cannot be read again: other threads may not have stored
+        if call.others:  # its rows cannot be read again: other threads may not have stored
             source, widest = residual_layer_norm_modulate, MOST_STEPS_HELD.value * 4 * threads
         check_groups_of_four(rows.width, widest, x=call.inputs[0])
         launch = Launch(

@@ -39,19 +39,29 @@ def locate(total: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.cons
 
 
 @triton.jit
-def silu_times(
-    gate: tl.tensor, up: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr, QUICK: tl.constexpr
-) -> tl.tensor:
-    """r(r(gate / (1 + exp(-gate))) * up)
+def activated(x: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    """silu:  x / (1 + exp(-x))
+    gelu:  (0.5 * x) * (1 + tanh(sqrt(2 / pi) * fma(0.044715, x * x * x, x)))
 
-    QUICK takes the hardware's approximate exp and division, which is exact only where r() hides
-    their error. The gate settles that for a 16-bit dtype, by trying every value.
+    A quick silu takes the hardware's approximate exp and division, which is exact only where r()
+    hides their error. The gate settles that for a 16-bit dtype, by trying every value.
     """
-    if QUICK:
-        silu = gate / (1.0 + tl.exp(-gate))
+    if ACT == "quick silu":
+        result = x / (1.0 + tl.exp(-x))
+    elif ACT == "silu":
+        result = tl.div_rn(x, 1.0 + libdevice.exp(-x))
     else:
-        silu = tl.div_rn(gate, 1.0 + libdevice.exp(-gate))
-    return rounded(rounded(silu, DTYPE, BY_BITS) * up, DTYPE, BY_BITS)
+        inner = 0.7978845608028654 * tl.fma(0.044715, x * x * x, x)
+        result = 0.5 * x * (1.0 + libdevice.tanh(inner))
+    return result
+
+
+@triton.jit
+def activated_times(
+    gate: tl.tensor, up: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr, ACT: tl.constexpr
+) -> tl.tensor:
+    """r(r(activated(gate)) * up)"""
+    return rounded(rounded(activated(gate, ACT), DTYPE, BY_BITS) * up, DTYPE, BY_BITS)
 
 
 # fmt: off
@@ -75,38 +85,38 @@ def gated(
 
 
 @entry_point
-def swiglu(
+def glu(
     out: tl.tensor, gate: tl.tensor, up: tl.tensor,
     total: tl.int32, rows: tl.int32, columns: tl.int32,
     out_batch: tl.int32, out_row: tl.int32,
     gate_batch: tl.int32, gate_row: tl.int32,
     up_batch: tl.int32, up_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, QUICK: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, ACT: tl.constexpr,
 ) -> None:
-    """r(r(silu(gate)) * up)"""
+    """r(r(activated(gate)) * up)"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
     ups = load(seek(up, up_batch, up_row, place, VECTOR) + lanes, inside)
-    result = silu_times(gates, ups, out.dtype.element_ty, BY_BITS, QUICK)
+    result = activated_times(gates, ups, out.dtype.element_ty, BY_BITS, ACT)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
 @entry_point
-def packed_swiglu(
+def packed_glu(
     out: tl.tensor, x: tl.tensor,
     total: tl.int32, rows: tl.int32, columns: tl.int32,
     out_batch: tl.int32, out_row: tl.int32,
     x_batch: tl.int32, x_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, QUICK: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, ACT: tl.constexpr,
 ) -> None:
-    """r(r(silu(gate)) * up), where each row of x is a row of gate and then a row of up."""
+    """r(r(activated(gate)) * up), where each row of x is a row of gate and then a row of up."""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     gate = seek(x, x_batch, x_row, place, VECTOR) + lanes
     up = gate + columns.to(tl.int64) * VECTOR
     gates, ups = load(gate, inside), load(up, inside)
-    result = silu_times(gates, ups, out.dtype.element_ty, BY_BITS, QUICK)
+    result = activated_times(gates, ups, out.dtype.element_ty, BY_BITS, ACT)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -158,12 +168,11 @@ def gelu_tanh(
     x_batch: tl.int32, x_row: tl.int32,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
 ) -> None:
-    """r((0.5 * x) * (1 + tanh(sqrt(2 / pi) * fma(0.044715, x * x * x, x))))"""
+    """r(gelu(x))"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
-    inner = 0.7978845608028654 * tl.fma(0.044715, xs * xs * xs, xs)
-    result = rounded(0.5 * xs * (1.0 + libdevice.tanh(inner)), out.dtype.element_ty, BY_BITS)
+    result = rounded(activated(xs, "gelu"), out.dtype.element_ty, BY_BITS)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -213,7 +222,7 @@ def kernel(op: str, source: Any, tuning: Tuning, **constants: Any) -> Kernel:
     return Kernel(op, planner(source, tuning, **constants))
 
 
-def quick_silu(source: Any, tuning: Tuning) -> Kernel:
+def quick_silu(op: str, source: Any, tuning: Tuning) -> Kernel:
     """A SwiGLU kernel with the cheaper SiLU, which misses two fp16 values but no bf16 one."""
-    plan = planner(source, tuning, QUICK=True)
-    return Kernel(f"{source.__name__}.quick", plan, dtypes=(torch.bfloat16,))
+    plan = planner(source, tuning, ACT="quick silu")
+    return Kernel(f"{op}.quick", plan, dtypes=(torch.bfloat16,))

@@ -1,58 +1,124 @@
-"""The object that stands in for a patched block's ``forward``."""
+"""A diffusion model's blocks: the rewritten graph where that is safe, else the original code."""
 
 from __future__ import annotations
 
-import copy
-import inspect
-import types
-import weakref
+import sys
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from portable_fusions import ledger
-from portable_fusions.models.running import BlockCall
-from portable_fusions.models.tracing import Tracer
+from portable_fusions import backends, compat, device, dispatch, ledger
+from portable_fusions.device import Device
+from portable_fusions.models import audit
+from portable_fusions.models.forwards import Forward, comes_from, hooks_in, needs_gradients
+from portable_fusions.models.tracing import NOT_TRACED, Graph, TraceError, Tracer, Untrusted
+from portable_fusions.rewrite import lookahead
+from portable_fusions.spec import Decision, Unsupported
 
-# Kept beside the blocks, since a hook library may bury our forward under its own.
-forwards: weakref.WeakKeyDictionary[torch.nn.Module, BlockForward] = weakref.WeakKeyDictionary()
+_CAPTURING = "not traced before graph capture: make one call outside it first"
 
 
-class BlockForward:
-    """Stands in a block's ``__dict__`` as ``forward``. Without a tracer it only passes calls on."""
+def _block_names(model: torch.nn.Module) -> Iterable[str]:
+    if names := getattr(model, "_repeated_blocks", None):
+        return names  # type: ignore[no-any-return]
+    # Some of diffusers' transformers, SD3 among them, name their blocks only for device maps.
+    if comes_from(model, "diffusers.models.transformers."):
+        return [n for n in getattr(model, "_no_split_modules", None) or () if n.endswith("Block")]
+    return ()
 
-    def __init__(self, block: torch.nn.Module, tracer: Tracer | None) -> None:
-        self._block = weakref.ref(block)  # so that `del model` frees its memory at once
-        # Newer versions of Dynamo cannot look a method up on a class marked allow_in_graph.
-        self._class_namespace = next(vars(k) for k in type(block).__mro__ if "forward" in vars(k))
-        self.tracer = tracer
-        self.installed = False
-        forwards[block] = self
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        block: Any = self._block()
-        return inspect.signature(types.MethodType(type(block).forward, block))
+def repeated_blocks(modules: Iterable[torch.nn.Module]) -> Iterator[torch.nn.Module]:
+    """The blocks that any of these modules names as its own."""
+    for owner in modules:
+        if names := set(_block_names(owner)):
+            for module in owner.modules():
+                if any(kind.__name__ in names for kind in type(module).__mro__):
+                    yield module
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> BlockForward:
-        twin = BlockForward(*copy.deepcopy((self._block(), self.tracer), memo))  # type: ignore[arg-type]
-        twin.installed = self.installed
-        return twin
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as the class's own method: a saved model is unpatched, and loads without us."""
-        return getattr, (self._block(), "forward")
+class BlockForward(Forward):
+    def run(self, module: torch.nn.Module, group: Tracer, args: Any, kwargs: Any) -> Any:
+        return BlockCall(group, module, args, kwargs).run()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        block = self._block()
-        if block is None:
-            raise ReferenceError("the block that this forward belongs to no longer exists")
-        if torch.compiler.is_dynamo_compiling():
-            return self._class_namespace["forward"](block, *args, **kwargs)
-        if self.tracer is None:
-            return type(block).forward(block, *args, **kwargs)
-        token = ledger.owner.set(self.tracer.ledger)
+
+class BlockCall:
+    def __init__(self, tracer: Tracer, block: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        self._tracer, self._block, self._args, self._kwargs = tracer, block, args, kwargs
+
+    def run(self) -> Any:
+        values = (*self._args, *self._kwargs.values())
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        if not tensors:
+            return self._fall_back("it was given no tensor")
+        where = device.of(tensors[0].device)
+        if reason := dispatch.obstacle() or backends.refusal(where):
+            return self._fall_back(reason)
+        inside = compat.descendants(self._block)
+        if reason := hooks_in(inside) or needs_gradients(self._block, tensors):
+            return self._fall_back(reason)
         try:
-            return BlockCall(self.tracer, block, args, kwargs).run()
+            return self._run_traced(_context(self._block, inside), where)
         finally:
-            ledger.owner.reset(token)
+            lookahead.finish()
+
+    def _run_traced(self, context: Hashable, where: Device) -> Any:
+        forward = type(self._block).forward  # looked up outside the trace: see Forward
+        tracer, call = self._tracer, (forward, (self._block, *self._args), self._kwargs)
+        untrusted = failure = None
+        try:
+            result = tracer.replay(context, *call)
+            if result is NOT_TRACED and not tracer.failure and not where.is_capturing():
+                lookahead.start_toolchain(where)
+                result = tracer.trace(context, *call)
+        except Untrusted as stop:
+            untrusted = stop.graph, stop.inputs
+        except TraceError as error:
+            failure = f"tracing failed ({error})"
+
+        if untrusted:
+            return self._audit(*untrusted, where)
+        if failure:
+            # Bad arguments fail in Dynamo too. Give up on tracing only if eager can take them.
+            result = self._fall_back(failure)
+            tracer.failure = failure
+        elif result is NOT_TRACED:
+            passing = _CAPTURING if where.is_capturing() else "torch.compile is switched off"
+            result = self._fall_back(tracer.failure or passing)
+        return result
+
+    def _audit(self, graph: Graph, inputs: Any, where: Device) -> Any:
+        reason = graph.fault or (_CAPTURING if where.is_capturing() else None)
+        if reason is None:
+            try:
+                rehearsed = audit.rehearse(graph.module, inputs, where)
+            except Unsupported as refusal:
+                reason = graph.fault = f"its trace cannot be checked: {refusal}"
+            except RuntimeError as error:
+                if not device.is_out_of_memory(error):
+                    raise
+                reason = "too little free memory to check its trace: it is retried later"
+        if reason is not None:
+            return self._fall_back(reason)
+        result = self._original()
+        if audit.agrees(rehearsed, result, (self._args, self._kwargs)):
+            graph.trusted = True
+        else:
+            graph.fault = "its trace gives other bits than its own code"
+            ledger.record(self._tracer.name, Decision(None, graph.fault))
+        return result
+
+    def _fall_back(self, reason: str) -> Any:
+        ledger.record(self._tracer.name, Decision(None, reason))
+        return self._original()
+
+    def _original(self) -> Any:
+        return type(self._block).forward(self._block, *self._args, **self._kwargs)
+
+
+def _context(block: torch.nn.Module, inside: list[torch.nn.Module]) -> Hashable:
+    """Class attributes, which some versions of Dynamo read without guarding them."""
+    attention = sys.modules.get("diffusers.models.attention_dispatch")
+    registry = getattr(attention, "_AttentionBackendRegistry", None)
+    backend = getattr(registry, "_active_backend", None)  # set by diffusers.attention_backend
+    return backend, type(block).forward, *[type(module).forward for module in inside]

@@ -1,55 +1,89 @@
-"""``patch`` and ``unpatch``: find a model's repeated blocks and swap their ``forward``."""
+"""``patch`` and ``unpatch``: find a model's blocks and leaves, and swap their ``forward``."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from portable_fusions.models.blocks import BlockForward, forwards
-from portable_fusions.models.running import has_own_forward
+from portable_fusions.models.blocks import BlockForward, repeated_blocks
+from portable_fusions.models.forwards import Forward, Group, comes_from, forwards, has_own_forward
+from portable_fusions.models.leaves import UNRECOGNISED, Leaf, LeafForward, Leaves
 from portable_fusions.models.tracing import Tracer
 
 Model = TypeVar("Model")
 
 
 def patch(model: Model) -> Model:
-    """Fuse a module's or a diffusers pipeline's transformer blocks, in place, and return it.
+    """Fuse a diffusers or transformers model, or a pipeline, in place, and return it.
 
     Outputs keep eager's bits. Blocks are traced and kernels verified on the first call. Only this
     instance changes, and :func:`unpatch` restores it.
     """
-    blocks = list(repeated_blocks(model))
-    if not blocks:
+    modules = _modules(model)
+    blocks = list(repeated_blocks(modules))
+    tracers = {_design(block): Tracer(type(block).__name__) for block in blocks}
+    for block in blocks:
+        _install(block, BlockForward, tracers[_design(block)])
+    in_blocks = {module for block in blocks for module in block.modules()}
+    leaves = list(_patch_leaves([module for module in modules if module not in in_blocks]))
+    if not blocks and not leaves:
         warnings.warn(
             f"portable_fusions: nothing to patch in {type(model).__name__}, which is left as it "
-            "is: only diffusers transformers are supported",
+            "is: it has no diffusers blocks, and no RMSNorm, gated MLP or rotary embedding that "
+            "an op computes",
             RuntimeWarning,
             stacklevel=2,
         )
-    tracers = {_design(block): Tracer(type(block).__name__) for block in blocks}
-    for block in blocks:
-        forward = forwards.get(block) or BlockForward(block, None)
-        forward.tracer = forward.tracer or tracers[_design(block)]
-        if not has_own_forward(block):
-            block.forward = forward
-            forward.installed = True
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undo :func:`patch`, in place, and return the model. One that is not patched is left alone."""
-    for block, forward in patched_blocks(model):
-        forward.tracer = None  # if a hook has wrapped it, it stays there and passes calls on
-        if block.__dict__.get("forward") is forward:
-            del block.forward, forwards[block]
+    for module, forward in patched_modules(model):
+        forward.group = None  # if a hook has wrapped it, it stays there and passes calls on
+        if module.__dict__.get("forward") is forward:
+            del module.forward, forwards[module]
+        elif forward.skipped:
+            del forwards[module]
     return model
 
 
-def patched_blocks(model: Any) -> list[tuple[torch.nn.Module, BlockForward]]:
+def patched_modules(model: Any) -> list[tuple[torch.nn.Module, Forward]]:
     return [(module, forwards[module]) for module in _modules(model) if module in forwards]
+
+
+def _install(module: torch.nn.Module, kind: type[Forward], group: Group, role: str = "") -> None:
+    forward = forwards.get(module)
+    if forward is None:
+        forward = kind(module, group, role)
+        forward.skipped = "a hook had already replaced their forward"
+    if forward.group is None:
+        forward.group = group
+    if not has_own_forward(module):
+        module.forward, forward.skipped = forward, None
+
+
+def _patch_leaves(modules: list[torch.nn.Module]) -> Iterator[torch.nn.Module]:
+    """Yields each module that an op computes."""
+    groups = {type(module): Leaves(type(module).__name__) for module in modules}
+    roles = {child: role for parent in modules for role, child in parent.named_children()}
+    for module in modules:
+        group, role = groups[type(module)], roles.get(module, "")
+        if Leaf(module, group, role).fused:
+            _install(module, LeafForward, group, role)
+            yield module
+        elif module not in forwards and _is_look_alike(module):
+            LeafForward(module, group, role).skipped = UNRECOGNISED  # for the report alone
+
+
+def _is_look_alike(module: torch.nn.Module) -> bool:
+    names = [kind.__name__ for kind in type(module).__mro__]
+    return comes_from(module, "transformers.") and any(
+        name.endswith(("RMSNorm", "MLP", "Attention")) for name in names
+    )
 
 
 def _design(block: torch.nn.Module) -> Hashable:
@@ -67,21 +101,3 @@ def _modules(model: Any) -> list[torch.nn.Module]:
         )
     roots = (part for part in components.values() if isinstance(part, torch.nn.Module))
     return list(dict.fromkeys(module for root in roots for module in root.modules()))
-
-
-def _block_names(model: torch.nn.Module) -> Iterable[str]:
-    if names := getattr(model, "_repeated_blocks", None):
-        return names  # type: ignore[no-any-return]
-    # Some of diffusers' transformers, SD3 among them, name their blocks only for device maps.
-    homes = (kind.__module__ for kind in type(model).__mro__)
-    if any(home.startswith("diffusers.models.transformers.") for home in homes):
-        return [n for n in getattr(model, "_no_split_modules", None) or () if n.endswith("Block")]
-    return ()
-
-
-def repeated_blocks(model: Any) -> Iterator[torch.nn.Module]:
-    for owner in _modules(model):
-        if names := set(_block_names(owner)):
-            for module in owner.modules():
-                if any(kind.__name__ in names for kind in type(module).__mro__):
-                    yield module

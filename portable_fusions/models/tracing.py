@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from portable_fusions import compat, rewrite
-from portable_fusions.ledger import Ledger
+from portable_fusions.models.forwards import Group
 from portable_fusions.spec import first_line
 
 NOT_TRACED = object()
@@ -59,7 +58,7 @@ def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return forward(*args, **kwargs)
 
 
-class Tracer:
+class Tracer(Group):
     """The traces and the counts shared by one model's blocks of one class and design.
 
     A ``context`` stands for state that changes what a block does but that Dynamo does not guard.
@@ -67,14 +66,9 @@ class Tracer:
     """
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.ledger: Ledger = Counter()
-        self.outcome: rewrite.Outcome | None = None  # of the latest trace
+        super().__init__(name)
         self.failure: str | None = None  # once set, existing traces still run but none is made
         self._entries: dict[Hashable, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tracer:
-        return Tracer(self.name)
 
     def replay(self, context: Hashable, *call: Any) -> Any:
         """Run a trace that fits this call. Returns ``NOT_TRACED`` if there is none."""

@@ -9,7 +9,16 @@ from typing import Any
 import torch
 
 from portable_fusions import dispatch
-from portable_fusions.ops import layer_norm, parts, residual, rms_norm, rope, swiglu
+from portable_fusions.ops import (
+    half_rope,
+    layer_norm,
+    linear,
+    parts,
+    residual,
+    rms_norm,
+    rope,
+    swiglu,
+)
 from portable_fusions.spec import Decision, Op
 
 # A function's positional parameters are its op's tensors; the others are scalars, and ``out``.
@@ -19,8 +28,9 @@ PUBLIC: dict[Op, Callable[..., torch.Tensor]] = {
     residual.GATED_RESIDUAL: residual.gated_residual,
     layer_norm.LAYER_NORM_MODULATE: layer_norm.layer_norm_modulate,
     rms_norm.RMS_NORM_ROPE: rms_norm.rms_norm_rope,
+    linear.LINEAR_SWIGLU: linear.linear_swiglu,
 }
-# The others have no function: only rewritten graphs call them.
+# The others have no function: only rewritten graphs and patched modules call them.
 OPS = (
     *PUBLIC,
     layer_norm.RESIDUAL_LAYER_NORM_MODULATE,
@@ -35,6 +45,13 @@ OPS = (
     rope.COMPLEX_ROPE,
     parts.GELU_TANH,
     parts.COPY,
+    rms_norm.LLAMA_RMS_NORM,
+    rms_norm.GEMMA_RMS_NORM,
+    half_rope.HALF_ROPE,
+    half_rope.PARTIAL_HALF_ROPE,
+    swiglu.GEGLU,
+    linear.PACKED_LINEAR_SWIGLU,
+    linear.LINEAR_GEGLU,
 )
 
 

@@ -18,6 +18,9 @@ class Probes:
         values = torch.empty(shape, dtype=torch.float32, device="cpu")
         return values.normal_(mean, std, generator=self._generator).to(self.dtype)
 
+    def heavy_tailed(self, *shape: int) -> torch.Tensor:
+        return self.normal(*shape) * self.normal(*shape, std=2.0).clamp(max=7).exp()
+
     def every_value(self) -> torch.Tensor:
         """``[64, 1024]``: all 65,536 values of a 16-bit dtype; in fp32, all leading halves."""
         patterns = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu")
@@ -49,7 +52,7 @@ class Probes:
     def hard_rows(self, width: int) -> torch.Tensor:
         """``[4, 16, width]``. A large mean, or a few huge values, make order matter most."""
         plain, offset = self.normal(16, width), self.normal(16, width, mean=40.0)
-        heavy_tailed = self.normal(16, width) * self.normal(16, width, std=2.0).clamp(max=7).exp()
+        heavy_tailed = self.heavy_tailed(16, width)
         subnormal = self.normal(16, width, std=torch.finfo(self.dtype).tiny / 4)
         return torch.stack([plain, offset, heavy_tailed, subnormal])
 

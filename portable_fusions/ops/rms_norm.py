@@ -1,7 +1,8 @@
-"""RMSNorm, as torch computes it and as models that cast before the weight do, alone and rotated."""
+"""RMSNorm, as torch computes it and as models spell it out, alone and rotated."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ from portable_fusions.spec import (
     Tensors,
     Unsupported,
 )
+
+_SETTLED_ROWS = 16  # from which eager's mean keeps one order
+_MOST_PIECES = 12  # of one probe
 
 
 def rms_norm_rope(
@@ -79,6 +83,18 @@ def _cast_normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Ten
     return (x * _cast_rstd(x, eps)).to(weight.dtype) * weight
 
 
+def _llama_normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return weight * _unit(x.float(), eps).to(x.dtype)
+
+
+def _gemma_normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return (_unit(x.float(), eps) * (1.0 + weight.float())).to(x.dtype)
+
+
+def _unit(x: torch.Tensor, eps: float) -> torch.Tensor:
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+
 def _cast_rstd(x: torch.Tensor, *rest: Any) -> torch.Tensor:
     return torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + rest[-1])
 
@@ -117,8 +133,24 @@ def _complex_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments
         yield (x, weight, rope.as_complex(cos, sin)), scalars
 
 
+def _refit(probe: Tensors, live: Tensors) -> Iterator[Tensors]:
+    """Pieces with as many rows as the live call, or all rows at once if it has many."""
+    x, weight, *tables = probe
+    count, rows = x.numel() // len(weight), live[0].numel() // len(weight)
+    flat = [t.expand(*x.shape[:-1], -1).reshape(count, -1) for t in (x, *tables)]
+    size = max(count, _SETTLED_ROWS) if rows >= _SETTLED_ROWS else rows
+    for start in range(0, count, max(size, -(-count // _MOST_PIECES))):
+        places = torch.arange(start, start + size, device=x.device) % count
+        piece, *own_tables = (each[places] for each in flat)
+        yield piece, weight, *own_tables
+
+
 def _example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
     return rope.heads_example(make, tokens, width)[:2], (1e-6,)
+
+
+def _row_example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
+    return (make(1, tokens, width), make(width)), (1e-6,)
 
 
 def _complex_example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
@@ -152,7 +184,12 @@ CAST_RMS_NORM = Op(
     probes=_probes,
     example=_example,
     statistics=_cast_rstd,
+    refit=_refit,
 )
+LLAMA_RMS_NORM = dataclasses.replace(
+    CAST_RMS_NORM, name="llama_rms_norm", eager=_llama_normed, example=_row_example
+)
+GEMMA_RMS_NORM = dataclasses.replace(LLAMA_RMS_NORM, name="gemma_rms_norm", eager=_gemma_normed)
 CAST_RMS_NORM_COMPLEX_ROPE = Op(
     "cast_rms_norm_complex_rope",
     eager=lambda x, weight, turns, eps: rope.rotated_complex(_cast_normed(x, weight, eps), turns),
@@ -161,4 +198,5 @@ CAST_RMS_NORM_COMPLEX_ROPE = Op(
     example=_complex_example,
     statistics=_cast_rstd,
     own_dtypes={2: (torch.complex64,)},
+    refit=_refit,
 )

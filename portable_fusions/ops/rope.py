@@ -73,9 +73,13 @@ def _complex_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments
         yield (x, as_complex(cos, sin)), ()
 
 
+def head_width(width: int) -> int:
+    return max(size for size in range(2, 129, 2) if width % size == 0)
+
+
 def heads_example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Tensors:
     """The queries inside a packed projection, a weight, and tables that all heads share."""
-    head = max(size for size in range(2, 129, 2) if width % size == 0)
+    head = head_width(width)
     x = make(1, tokens, 3 * width)[..., :width].unflatten(-1, (-1, head))
     angles = make(1, tokens, 1, head // 2).float().repeat_interleave(2, dim=-1)
     return x, make(head), angles.cos(), angles.sin()

@@ -1,7 +1,8 @@
-"""SwiGLU, on separate and on packed operands."""
+"""SwiGLU, on separate and on packed operands, and GeGLU."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -69,6 +70,9 @@ SWIGLU = Op(
     shape=layout.broadcast,
     probes=_probes,
     example=lambda make, tokens, width: ((make(1, tokens, width), make(1, tokens, width)), ()),
+)
+GEGLU = dataclasses.replace(
+    SWIGLU, name="geglu", eager=lambda gate, up: F.gelu(gate, approximate="tanh") * up
 )
 PACKED_SWIGLU = Op(
     "packed_swiglu",

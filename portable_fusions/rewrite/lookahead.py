@@ -61,7 +61,7 @@ def _call(op: Op, node: Any) -> Call:
         out = layout.dense(op.shape(*(view.shape for view in inputs)), inputs[0].dtype)
     if not op.takes([view.dtype for view in inputs]) or not out.shape or 0 in out.shape:
         raise Unsupported("it would run eager")
-    return Call(out, inputs, op.results)
+    return Call(out, inputs, (out,) * (op.results - 1))
 
 
 def _view(value: torch.Tensor) -> View:

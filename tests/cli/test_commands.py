@@ -6,29 +6,19 @@ import torch
 
 from portable_fusions import device as devices
 from portable_fusions import modes
-from portable_fusions.cli import bench, cold, loading, main, timing, verify, workload
+from portable_fusions.cli import bench, cold, info, loading, timing, verify, workload
 
 QUICK = ("--rounds=1", "--steps=2", "--size=32")
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*argv, status=0):
-        assert main(argv) == status
-        output = capsys.readouterr()
-        if "--json" in argv:
-            return json.loads(output.out)
-        return output.err if status == 2 else output.out
-
-    return run
-
-
-def test_info_names_a_kernel_for_every_op_and_dtype(run, device, default_backend):
+def test_info_names_a_kernel_for_every_op_and_dtype(run, device, default_backend, monkeypatch):
+    monkeypatch.setattr(info, "WIDTH", 256)
     document = run("info", "--json", f"--device={device}")
     [entry] = document["devices"]
     assert (document["schema_version"], document["versions"]["torch"]) == (1, torch.__version__)
     fused = [row["op"] for row in entry["ops"] if row["kernel"]]
-    assert sorted(fused) == sorted([*default_backend.ladders] * 3)
+    ladders = default_backend.ladders.items()
+    assert sorted(fused) == sorted(op for op, ladder in ladders for _ in ladder[-1].dtypes)
 
 
 def test_info_and_verify_say_why_there_is_no_kernel(run):
@@ -40,7 +30,7 @@ def test_info_and_verify_say_why_there_is_no_kernel(run):
 @pytest.fixture
 def short_verify(monkeypatch):
     monkeypatch.setattr(verify, "TOKENS", 3)
-    monkeypatch.setattr(verify, "WIDTHS", (512,))
+    monkeypatch.setattr(verify, "WIDTHS", (256,))
 
 
 @pytest.mark.usefixtures("short_verify")
@@ -49,7 +39,7 @@ def test_verify_checks_every_rung(run, default_backend, device):
     rungs = {kernel.name for ladder in default_backend.ladders.values() for kernel in ladder}
     assert (document["status"], document["device"]["device"]) == ("passed", str(device))
     assert {check["kernel"] for check in document["checks"]} == rungs
-    assert all(check["values_compared"] > 65_536 for check in document["checks"])
+    assert all(check["values_compared"] > 10_000 for check in document["checks"])
 
 
 @pytest.mark.usefixtures("short_verify")
@@ -136,6 +126,13 @@ def test_bench_fails_when_a_fused_result_differs(run, monkeypatch):
     assert "FAILED" in run("bench", "swiglu", "--device=cpu", "--no-peers", *SMALL, status=1)
 
 
+@pytest.mark.usefixtures("short_bench", "device")
+def test_bench_takes_each_weight_at_each_row_count(run):
+    sizes = ("--weights", "128x64", "--rows", "1", "2")
+    rows = run("bench", "linear_swiglu", *sizes, "--no-peers", "--rounds=1", "--json")["ops"]
+    assert [(row["shape"][0], row["weight"]) for row in rows] == [(1, [128, 64]), (2, [128, 64])]
+
+
 def test_frames_are_for_video(run):
     assert "for video" in run("compare", "flux2-tiny", "--frames=5", status=2).splitlines()[-1]
 
@@ -196,6 +193,7 @@ def test_a_folder_without_a_transformer_is_bad_usage(config, run, tmp_path):
         (["compare", "wan-tiny", "--frames=6"], "1, 5, 9"),
         (["bench", "relu"], "rms_norm_rope"),
         (["bench", "--width=3"], "a multiple of 2"),
+        (["bench", "--weights=64"], "N x K"),
         (["info", "--device=tpu"], "valid devices"),
         (["verify", "--device=cuda:99"], "cpu"),
         (["benchmark"], "verify"),

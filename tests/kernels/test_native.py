@@ -8,7 +8,10 @@ import torch
 
 from tests.support.processes import python
 
-WIDE_LOAD = {"cuda": r"ld\.global\.v[24]\.b32", "rocm": r"global_load_dwordx[24]"}
+WIDE_LOAD = {
+    "cuda": r"ld\.global\.v[24]\.b32|cp\.async\.cg",
+    "rocm": r"(global|buffer)_load_dwordx[24]",
+}
 FMA = {"cuda": r"fma\.rn\.", "rocm": r"v_(pk_)?(fma|mad_mix)"}
 
 
@@ -24,7 +27,7 @@ def built(request):
 
 def test_loads_are_wide(built):
     vendor, output = built
-    assert len(output["kernels"]) >= {"cuda": 56, "rocm": 45}[vendor]
+    assert len(output["kernels"]) >= {"cuda": 89, "rocm": 72}[vendor]
     for name, kernel in output["kernels"].items():
         assert re.search(WIDE_LOAD[vendor], kernel["code"]), name
     assert not re.search(WIDE_LOAD[vendor], output["controls"]["unaligned"])

@@ -18,8 +18,8 @@ from portable_fusions.kernels.common import Tuning
 BY_NAME = {op.name: op for op in OPS}
 
 
-def assert_retired(op, randn, *, by):
-    tensors, scalars = op.example(randn, 1, 128)
+def assert_retired(op, randn, *, by, tokens=1, width=128):
+    tensors, scalars = op.example(randn, tokens, width)
     with pytest.warns(RuntimeWarning, match=f"is retired .* {by}"):
         result = dispatch.run(op, tensors, scalars)
     assert_identical(result, op.eager(*tensors, *scalars))
@@ -34,11 +34,16 @@ def test_another_summation_order(name, turn, use_ladders, checks, randn):
     assert_retired(BY_NAME[name], randn, by="probe")
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_another_order_of_mean(use_ladders, checks, randn):
-    wrong = heads.cast_one_pass("cast_rms_norm", Tuning(1024, 4, False), "none", lanes=16)
-    use_ladders(cast_rms_norm=(wrong,))
-    assert_retired(BY_NAME["cast_rms_norm"], randn, by="probe")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's mean has another order")
+@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(("rows", "taken_for"), [(1, 4), (2, 16), (8, 16), (16, 8)])
+def test_the_order_of_mean_for_another_row_count(rows, taken_for, checks, monkeypatch, randn):
+    order = heads.order_of_mean
+    monkeypatch.setattr(
+        heads, "order_of_mean", lambda n, *rest: order(taken_for if n < 99 else n, *rest)
+    )
+    assert_retired(BY_NAME["llama_rms_norm"], randn, by="probe", tokens=rows, width=1024)
 
 
 def in_double(x, cos, sin):

@@ -121,7 +121,9 @@ def test_any_layout_equals_eager(op, randn):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in ALL_OPS if op.name not in NAMES], ids=lambda op: op.name
+    "op",
+    [op for op in ALL_OPS if not (op.name in NAMES or op.uses_blas or op.for_each)],
+    ids=lambda op: op.name,
 )
 def test_any_layout_equals_eager_for_the_rewriters_ops(op, randn):
     tensors, scalars = op.example(randn, 2, 128)

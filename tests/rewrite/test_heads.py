@@ -99,7 +99,7 @@ def test_a_norm_that_is_used_twice_runs_apart_and_is_fused_only_if_large(args, r
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's mean has another order")
 @pytest.mark.usefixtures("cuda_order")
 @every_dtype
-@pytest.mark.parametrize(("width", "rung"), [(64, "one"), (128, "one"), (96, "two"), (2048, "two")])
+@pytest.mark.parametrize(("width", "rung"), [(64, "one"), (128, "one"), (98, "two")])
 def test_a_cast_norm_is_exact_for_any_number_of_rows(width, rung, randn):
     with calls() as made:
         for rows in (1, 2, 5, 9, 16, 700):

@@ -16,7 +16,8 @@ EAGER = {
         F.layer_norm(x, x.shape[-1:], eps=eps) * (1 + scale) + shift
     ),
 }
-OPS = list(EAGER)
+OPS = list(EAGER)  # those that take operands of any one shape
+EAGER[pf.linear_swiglu] = lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
 def arguments(op, make, *shape):

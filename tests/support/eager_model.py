@@ -1,4 +1,4 @@
-"""CUDA's eager norms and complex product in plain NumPy, written apart from the kernels.
+"""CUDA's eager norms and products in plain NumPy, written apart from the kernels.
 
 Without a GPU this stands in for eager. With one, a test holds it to the real thing.
 """
@@ -64,12 +64,41 @@ def complex_product(a, b):
     return fma(a.real, b.real, -(a.imag * b.imag)), fma(a.real, b.imag, a.imag * b.real)
 
 
+def _halved(totals):
+    while totals.shape[-1] > 1:
+        totals = np.add(*np.split(totals, 2, axis=-1))
+    return totals[..., 0]
+
+
+def _floor_power_of_two(number):
+    return 2 ** int(np.log2(min(number, 512)))
+
+
 @np.errstate(all="ignore")
-def narrow_mean(rows):
-    """``mean`` from torch 2.10 on, for fp32 rows of 64 or 128."""
-    totals = rows
-    if rows.shape[1] == 128:
-        totals = rows[:, 0::4] + rows[:, 1::4] + rows[:, 2::4] + rows[:, 3::4]
-    while totals.shape[1] > 1:
-        totals = np.add(*np.split(totals, 2, axis=1))
-    return totals[:, 0] * F32(1 / rows.shape[1])
+def mean(rows):
+    """``mean`` from torch 2.10 on, for fp32 ``[rows, width]`` with a width divisible by 4."""
+    count, width = rows.shape
+    vector = 4 if width >= 128 else 1
+    x_limit, y_limit = _floor_power_of_two(width // vector), _floor_power_of_two(count)
+    block_y = min(y_limit, 512 // min(x_limit, LANES))
+    block_x = min(x_limit, 512 // block_y)
+    if -(-width // block_x) < min(16 * block_y, 256):
+        block_y = 1  # each row of the block has a row of its own
+    threads = block_x * block_y
+    padded = np.pad(rows, [(0, 0), (0, -width % (4 * threads))])
+    totals = np.zeros((count, threads, 4), F32)  # four accumulators to a thread
+    for values in np.split(padded, padded.shape[1] // (4 * threads), axis=1):
+        in_turn = values.reshape(count, 4, threads).swapaxes(1, 2)
+        totals += values.reshape(totals.shape) if vector == 4 else in_turn
+    totals = totals[..., 0] + totals[..., 1] + totals[..., 2] + totals[..., 3]
+    sums = _halved(_halved(totals.reshape(count, block_y, block_x)))
+    return sums * (F32(count) / F32(count * width))
+
+
+@np.errstate(all="ignore")
+def matrix_units(a, b, total):
+    """``total + a @ b``, rounded to fp32 every 16 products. Real units round in their own way."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    for start in range(0, len(b), 16):
+        total = (total + a[:, start : start + 16] @ b[start : start + 16]).astype(F32)
+    return total

@@ -42,7 +42,8 @@ def build(op, kernel, dtype, tokens=16, options=None, **constants):
     tensors, scalars = op.example(lambda *shape: torch.zeros(shape, dtype=dtype), tokens, 3072)
     outs = op.expected(tensors, scalars)
     views = tuple(map(layout.view_of, tensors))
-    launch = kernel.plan(Call(layout.view_of(outs[0]), views, op.results))
+    first, *others = map(layout.view_of, outs)
+    launch = kernel.plan(Call(first, views, tuple(others)))
     if launch.prepare:
         tensors, scalars = launch.prepare(tensors, scalars)
     fixed = (*launch.numbers, *{**launch.constants, **constants}.values())
@@ -53,13 +54,16 @@ def build(op, kernel, dtype, tokens=16, options=None, **constants):
 def main(vendor):
     target, language = TARGETS[vendor]
     triton.runtime.driver.set_active(OfflineDriver(target))
-    ladders = importlib.import_module(f"portable_fusions.backends.{vendor}").BACKEND.ladders
+    backend = importlib.import_module(f"portable_fusions.backends.{vendor}").BACKEND
+    ladders = backend.tuned.get("sm90", backend).ladders
     kernels, controls = {}, {}
     for op in OPS:
         for kernel in ladders.get(op.name, ()):
             for dtype in kernel.dtypes:
                 compiled = build(op, kernel, dtype)
-                others = {build(op, kernel, dtype, tokens).hash for tokens in (1, 17)}
+                # Eager's mean has other orders below 16 rows, and each is a binary of its own.
+                lengths = (17, 40) if op.name.startswith(("llama", "gemma")) else (1, 17)
+                others = {build(op, kernel, dtype, tokens).hash for tokens in lengths}
                 kernels[f"{kernel.name} {dtype_name(dtype)}"] = {
                     "code": compiled.asm[language],
                     "same_for_any_length": others == {compiled.hash},

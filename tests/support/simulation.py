@@ -1,5 +1,5 @@
 """Makes the CPU stand in for a GPU: Triton's interpreter runs the kernels' real source, and
-eager's activations, norms and complex product take CUDA's formulas, so that the gate has something
+eager's activations, norms and products take CUDA's formulas, so that the gate has something
 exact to compare.
 
 The interpreter's private parts are mended here, and nowhere else.
@@ -8,6 +8,7 @@ The interpreter's private parts are mended here, and nowhere else.
 import math
 import os
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -17,6 +18,7 @@ from portable_fusions import compat
 from tests.support import eager_model
 
 _overrides = []
+blas = types.SimpleNamespace(span=2**30)  # how much of K it sums apart
 
 
 def install():
@@ -30,6 +32,7 @@ def install():
         library.impl("native_layer_norm", _native_layer_norm, "CPU")
         library.impl("gelu", _gelu, "CPU")
         library.impl("mean.dim", _mean, "CPU")
+        library.impl("mm", _mm, "CPU")
         library.impl("mul.Tensor", _mul, "CPU")
         if compat.HAS_FUSED_RMS_NORM:
             library.impl("_fused_rms_norm", _fused_rms_norm, "CPU")
@@ -58,6 +61,13 @@ def _mend_interpreter():
     def fused_fma(builder, a, b, c):
         return interpreter.TensorHandle(eager_model.fma(a.data, b.data, c.data), c.dtype.scalar)
 
+    def dot(builder, a, b, total, *precision):
+        a, b = (
+            (x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype.is_bf16() else x.data
+            for x in (a, b)
+        )
+        return interpreter.TensorHandle(eager_model.matrix_units(a, b, total.data), tl.float32)
+
     def run(executor, *args, **kwargs):
         with one_at_a_time, np.errstate(all="ignore"):  # its state is global
             patched.clear()
@@ -66,11 +76,13 @@ def _mend_interpreter():
     def patch_once(function):  # it would repeat this slow step for every call inside a kernel
         if function.__module__ not in patched:
             patched[function.__module__] = stock_patch(function)
+            tl.tensor.__index__ = lambda x: x.handle.data.item()  # its own fails on NumPy 2.4
         return patched[function.__module__]
 
     interpreter._convert_float = convert
     interpreter._patch_lang = patch_once
     interpreter.InterpreterBuilder.create_fma = fused_fma
+    interpreter.InterpreterBuilder.create_dot = dot
     interpreter.GridExecutor.__call__ = run
     libdevice.exp = lambda x: tl.exp(x.to(tl.float64)).to(tl.float32)
     libdevice.tanh = lambda x: tl.tensor(
@@ -161,10 +173,21 @@ def _fused_rms_norm_backward(gradient, x, normalized_shape, rstd, weight, wanted
     return to_x.to(x.dtype), (gradient * normed).flatten(0, -2).sum(0).to(weight.dtype)
 
 
+@np.errstate(all="ignore")
+def _mm(a, b):
+    result = torch.mm(a.detach(), b.detach(), out=a.new_empty(0))
+    if a.element_size() == 2 and len(a) <= 16 and a.is_floating_point():
+        zeros = total = np.zeros(result.shape, np.float32)
+        for left, right in zip(a.split(blas.span, 1), b.split(blas.span), strict=True):
+            total = total + eager_model.matrix_units(_widened(left), _widened(right), zeros)
+        result.copy_(torch.from_numpy(total))
+    return result
+
+
 def _mean(x, dim, keepdim=False, dtype=None):
     x = x.detach()
     result = torch.mean(x, dim, keepdim, dtype=dtype, out=x.new_empty(0, dtype=dtype))
-    if x.dtype == torch.float32 and dim == [-1] and x.shape[-1:] in ((64,), (128,)):
-        means = eager_model.narrow_mean(x.reshape(-1, x.shape[-1]).numpy())
+    if x.dtype == torch.float32 and dim == [-1] and x.ndim and x.numel() and x.shape[-1] % 4 == 0:
+        means = eager_model.mean(x.reshape(-1, x.shape[-1]).numpy())
         result.copy_(torch.from_numpy(means).view(result.shape))
     return result

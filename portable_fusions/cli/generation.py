@@ -1,0 +1,182 @@
+"""``compare`` for a language model: greedy generation from seeded prompts."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+
+from portable_fusions import bits, modes, patch, report
+from portable_fusions.cli import common, display, loading, race
+from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError
+from portable_fusions.cli.presets import LANGUAGE_PRESETS
+from portable_fusions.device import Device
+
+OPTIONS = ("batches", "tokens_in", "tokens_out")
+_CONTENDERS = ("eager", "patched")
+
+
+class Generated(NamedTuple):
+    tokens: torch.Tensor  # [batch, step]
+    logits: tuple[torch.Tensor, ...]  # for each step
+    prefill_seconds: float
+
+
+class Digest(NamedTuple):
+    """A run, held to eager's first. Its logits are too large to keep."""
+
+    prefill_seconds: float
+    tokens: torch.Tensor
+    logits_sha256: str
+    differing_share: float
+
+
+def prompts(model: Any, batch: int, length: int, seed: int) -> dict[str, torch.Tensor]:
+    """Seeded tokens, padded on the left: each row is shorter than the one before, down to half."""
+    generator = torch.Generator().manual_seed(seed)
+    vocabulary = model.config.get_text_config().vocab_size
+    tokens = torch.randint(vocabulary, (batch, length), generator=generator)
+    padding = -(-torch.arange(batch)[:, None] * (length // 2) // batch)
+    mask = (torch.arange(length) >= padding).long()
+    return {"input_ids": (tokens * mask).to(model.device), "attention_mask": mask.to(model.device)}
+
+
+def generate(model: Any, prompt: dict[str, torch.Tensor], count: int, where: Device) -> Generated:
+    """Exactly this many greedy tokens, whatever the checkpoint says about sampling and stopping."""
+    marks = [time.perf_counter()]
+
+    def mark_first_logits(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if len(marks) == 1:
+            where.synchronize()
+            marks.append(time.perf_counter())
+        return scores
+
+    model.generation_config = importlib.import_module("transformers").GenerationConfig(
+        max_new_tokens=count, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+    )
+    output = model.generate(**prompt, logits_processor=[mark_first_logits])
+    return Generated(output.sequences[:, -count:], output.logits, marks[1] - marks[0])
+
+
+def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> dict[str, Any]:
+    tiny = name in LANGUAGE_PRESETS and LANGUAGE_PRESETS[name].tiny
+    tokens_in = arguments.tokens_in or (8 if tiny else 128)
+    tokens_out = arguments.tokens_out or (4 if tiny else 64)
+    advice = f"{where} has too little free memory for {name}: try fewer --blocks or --tokens-in"
+    with common.memory_advice(advice), modes.mode(mode):
+        for _ in display.progress([name], f"Preparing {name} on {where}"):
+            dtype, seed = DTYPES_BY_NAME[arguments.dtype], arguments.seed
+            model = loading.build_language_model(name, where, dtype, seed, arguments.blocks)
+        most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if most and tokens_in + tokens_out > most:
+            raise UsageError(f"{name!r} takes {most} tokens in all: lower --tokens-in or -out")
+        models = {"eager": model, "patched": patch(race.twin(model))}
+        batches = [
+            _race(models, prompts(model, batch, tokens_in, seed), tokens_out, arguments, where)
+            for batch in dict.fromkeys(arguments.batches or (1, 2, 4, 8))
+        ]
+    return {
+        "tokens_in": tokens_in,
+        "tokens_out": tokens_out,
+        **{key: all(batch[key] for batch in batches) for key in ("identical", "finite")},
+        "batches": batches,
+        "speedup": batches[0]["decode_speedup"],
+        "report": report(models["patched"]).to_dict(),
+    }
+
+
+def _race(
+    models: dict[str, Any],
+    prompt: dict[str, torch.Tensor],
+    count: int,
+    arguments: argparse.Namespace,
+    where: Device,
+) -> dict[str, Any]:
+    first: dict[str, torch.Tensor] = {}
+
+    def keep(made: Generated) -> Digest:
+        logits = torch.stack(made.logits).cpu()
+        eagers = first.setdefault("logits", logits)
+        is_same = torch.equal(bits.as_integers(logits), bits.as_integers(eagers))
+        share = 0.0 if is_same else bits.count_differences(logits, eagers) / logits.numel()
+        return Digest(made.prefill_seconds, made.tokens.cpu(), race.sha256(logits), share)
+
+    def attempt(label: str, is_first: bool) -> Generated:
+        return generate(models[label], prompt, count, where)
+
+    batch = len(prompt["input_ids"])
+    doing = f"generating at batch {batch}"
+    runs = race.run(where, _CONTENDERS, arguments.rounds, doing, attempt, keep)
+    eager, patched = (_summary(runs[label], runs["eager"][0].result) for label in _CONTENDERS)
+    made = [run.result for each in runs.values() for run in each]
+    return {
+        "batch": batch,
+        "identical": len({(m.logits_sha256, race.sha256(m.tokens)) for m in made}) == 1,
+        "finite": not (first["logits"].isnan() | first["logits"].isposinf()).any(),
+        "eager": eager,
+        "patched": patched,
+        "prefill_speedup": eager["prefill_ms"] / patched["prefill_ms"],
+        "decode_speedup": eager["token_ms"] / patched["token_ms"],
+    }
+
+
+def _summary(runs: list[race.Run], eager: Digest) -> dict[str, Any]:
+    first, *timed = runs
+    worst: Digest = max((run.result for run in runs), key=lambda made: made.differing_share)
+    prefill_ms = [run.result.prefill_seconds * 1e3 for run in timed]
+    later_tokens = eager.tokens.shape[1] - 1
+    token_ms = [(run.seconds - run.result.prefill_seconds) * 1e3 / later_tokens for run in timed]
+    return {
+        "changes": _changes(eager.tokens.tolist(), worst.tokens.tolist()),
+        "tokens_sha256": race.sha256(worst.tokens),
+        "logits_sha256": worst.logits_sha256,
+        "repeatable": len({run.result.logits_sha256 for run in runs}) == 1,
+        "differing_share": worst.differing_share,
+        "prefill_ms": statistics.median(prefill_ms),
+        "token_ms": statistics.median(token_ms),
+        "token_ms_by_run": token_ms,
+        "first_call_s": first.seconds,
+        **race.peaks(runs),
+    }
+
+
+def _changes(eager: list[list[int]], other: list[list[int]]) -> list[dict[str, Any]]:
+    """For each row that differs, both continuations from the first token that does."""
+    changes = []
+    for row, (expected, actual) in enumerate(zip(eager, other, strict=True)):
+        if steps := [step for step, token in enumerate(expected) if token != actual[step]]:
+            rest = {"tokens": actual[steps[0] :], "eager_tokens": expected[steps[0] :]}
+            changes.append({"row": row, "step": steps[0], **rest})
+    return changes
+
+
+def show(document: dict[str, Any], console: Console) -> None:
+    layers = f", {document['blocks']} layers" if document["blocks"] else ""
+    title = "{tokens_in} tokens in, {tokens_out} out{0}, {dtype}, mode {mode}"
+    console.print(title.format(layers, **document))
+    for batch in document["batches"]:
+        title = "\nBatch {batch}: prefill {prefill_speedup:.3f}x, decoding {decode_speedup:.3f}x"
+        console.print(title.format(**batch), style="bold")
+        for label in _CONTENDERS:
+            run = batch[label]
+            console.print(f"{label:10}{', '.join(_facts(run))}")
+            for what in ("tokens", "logits"):
+                console.print(f"{'':10}{what} SHA-256 {run[f'{what}_sha256']}", soft_wrap=True)
+            for change in run["changes"]:
+                line = "row {row}, from token {step}: {tokens} in place of {eager_tokens}"
+                console.print(" " * 10 + line.format(**change))
+
+
+def _facts(run: dict[str, Any]) -> list[str]:
+    facts = [f"prefill {run['prefill_ms']:.2f} ms", f"{run['token_ms']:.2f} ms per token"]
+    facts.append(f"first call {run['first_call_s']:.1f} s")
+    if run["peak_bytes"]:
+        facts.append(f"peak memory {run['peak_bytes'] / 2**20:,.0f} MiB")
+    if run["differing_share"]:
+        facts.append(f"{run['differing_share']:.2%} of logits differ")
+    return facts if run["repeatable"] else [*facts, "varies from run to run"]

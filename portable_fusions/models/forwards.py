@@ -1,0 +1,110 @@
+"""The object that stands in for a patched module's ``forward``, and when it must stand aside."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import inspect
+import types
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from portable_fusions import compat, ledger
+from portable_fusions.rewrite import Outcome
+
+# Kept beside the modules, since a hook library may bury our forward under its own.
+forwards: weakref.WeakKeyDictionary[torch.nn.Module, Forward] = weakref.WeakKeyDictionary()
+
+
+class Group:
+    """What one model's patched modules of one kind share. A copy starts afresh."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.ledger: ledger.Ledger = Counter()
+        self.outcome: Outcome | None = None  # of the latest trace
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return type(self)(self.name)
+
+
+class Forward(abc.ABC):
+    """Stands in a module's ``__dict__`` as ``forward``. Without a group it only passes calls on.
+
+    ``skipped`` is why it was not put there, and ``role`` is the module's name in its parent.
+    """
+
+    def __init__(self, module: torch.nn.Module, group: Group | None, role: str = "") -> None:
+        self._module = weakref.ref(module)  # so that `del model` frees its memory at once
+        # Newer versions of Dynamo cannot look a method up on a class marked allow_in_graph.
+        self._class_namespace = next(vars(k) for k in type(module).__mro__ if "forward" in vars(k))
+        self.group, self.role = group, role
+        self.skipped: str | None = None
+        forwards[module] = self
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        module: Any = self._module()
+        return inspect.signature(types.MethodType(type(module).forward, module))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        module, group = copy.deepcopy((self._module(), self.group), memo)
+        twin = type(self)(module, group, self.role)  # type: ignore[arg-type]
+        twin.skipped = self.skipped
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the class's own method: a saved model is unpatched, and loads without us."""
+        return getattr, (self._module(), "forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("the module that this forward belongs to no longer exists")
+        if torch.compiler.is_dynamo_compiling():
+            return self._class_namespace["forward"](module, *args, **kwargs)
+        group = self.group
+        if group is None:
+            return type(module).forward(module, *args, **kwargs)
+        token = ledger.owner.set(group.ledger)
+        try:
+            return self.run(module, group, args, kwargs)
+        finally:
+            ledger.owner.reset(token)
+
+    @abc.abstractmethod
+    def run(self, module: torch.nn.Module, group: Any, args: Any, kwargs: Any) -> Any:
+        """What the module's own ``forward`` would return."""
+
+
+def comes_from(module: torch.nn.Module, package: str) -> bool:
+    return any(kind.__module__.startswith(package) for kind in type(module).__mro__)
+
+
+def has_own_forward(module: torch.nn.Module) -> bool:
+    """Whether the instance overrides its class's ``forward``, as offloading hooks do."""
+    forward = module.__dict__.get("forward")
+    # A removed hook leaves the class's own method behind, bound.
+    return forward is not None and forward != types.MethodType(type(module).forward, module)
+
+
+def hooks_in(modules: list[torch.nn.Module]) -> str | None:
+    """What would be missed if these modules were not called."""
+    if compat.has_global_forward_hooks():
+        return "a global module hook is registered"
+    replaced = [m for m in modules if "forward" in m.__dict__ and has_own_forward(m)]
+    if found := compat.hooked(modules) or replaced:
+        return f"a {type(found[0]).__name__} inside it has a hook or a forward of its own"
+    return None
+
+
+def needs_gradients(module: torch.nn.Module, values: Iterable[Any]) -> str | None:
+    if torch.is_grad_enabled() and any(
+        getattr(value, "requires_grad", False) for value in (*values, *module.parameters())
+    ):
+        return "gradients are needed: call it under torch.no_grad()"
+    return None

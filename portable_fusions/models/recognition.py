@@ -1,0 +1,189 @@
+"""Finds out whether a module computes one of the ops, whatever it is called.
+
+Its code must have the op's formula. Since a few tests, such as ``isinstance``, can tell a symbol
+from a tensor unnoticed, it must also give the op's bits on small tensors of each dtype.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from portable_fusions import bits, compat
+from portable_fusions.models.stand_ins import Assumptions, StandIn, global_names, inlined
+from portable_fusions.models.symbols import Recorder, Symbol
+from portable_fusions.ops import half_rope, linear, rms_norm, swiglu
+from portable_fusions.ops.probes import Probes
+from portable_fusions.spec import DTYPES, Op, Scalars
+
+# Runs the module's code on the op's operands. Its first argument refuses what cannot be followed.
+Code = Callable[..., Any]
+
+
+class Norm(NamedTuple):
+    op: Op
+    weight: str
+    eps: float
+
+
+class GatedMLP(NamedTuple):
+    """``op`` takes the results of ``projections``, and ``linear_op`` their input and weights."""
+
+    op: Op
+    linear_op: Op
+    projections: tuple[str, ...]
+    down: str
+
+
+class Rotary(NamedTuple):
+    """The module's ``forward`` calls the op by this global name."""
+
+    op: Op
+    helper: str
+
+
+Finding = Norm | GatedMLP | Rotary
+
+
+def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | None:
+    forward = inspect.unwrap(assumptions.of_class(module, "forward").__func__)
+    if not inspect.isfunction(forward):
+        return None
+    if forward.__code__.co_argcount != 2:
+        return _rotary(forward, assumptions)
+    weights = {key: each for key, each in compat.parameters(module).items() if each is not None}
+    if not weights:
+        return _gated_mlp(module, assumptions)
+    if [weight.ndim for weight in weights.values()] == [1] and not compat.children(module):
+        return _norm(module, *weights, assumptions=assumptions)
+    return None
+
+
+def _norm(module: torch.nn.Module, weight_name: str, *, assumptions: Assumptions) -> Norm | None:
+    def code(refuse: Any, x: Any, weight: Any) -> Any:
+        return StandIn(module, {weight_name: weight}, assumptions, refuse)(x)
+
+    formula, floats = _formula(code, operands=2)
+    for op, eps in itertools.product((rms_norm.LLAMA_RMS_NORM, rms_norm.GEMMA_RMS_NORM), floats):
+        if formula == _formula_of(op.eager, 2, (eps,)) and _gives_bits_of(op, code, (eps,)):
+            return Norm(op, weight_name, eps)
+    return None
+
+
+def _rotary(forward: Any, assumptions: Assumptions) -> Rotary | None:
+    for name in dict.fromkeys(global_names(forward.__code__)):
+        if "rotary" in name.lower() or "rope" in name.lower():
+            helper = assumptions.read(forward.__globals__, name)
+            code = functools.partial(_call_helper, helper, assumptions)
+            formula, _ = _formula(code, operands=4)
+            for op in (half_rope.HALF_ROPE, half_rope.PARTIAL_HALF_ROPE):
+                if formula == _formula_of(op.eager, 4) and _gives_bits_of(op, code):
+                    return Rotary(op, name)
+    return None
+
+
+def _call_helper(helper: Any, assumptions: Assumptions, refuse: Any, *operands: Any) -> Any:
+    if isinstance(helper, torch.nn.Module):  # as the `kernels` package makes it
+        return inlined(helper, assumptions, refuse)(*operands)
+    if not inspect.isfunction(helper):
+        refuse()
+    assumptions.follow(helper)
+    return helper(*operands)
+
+
+def _times(activate: Callable[[Any], Any], order: int, *projected: Any) -> Any:
+    gate, up = projected if len(projected) == 2 else projected[0].chunk(2, -1)
+    first, second = (activate(gate), up)[::order]
+    return first * second
+
+
+_GELU = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+_GATES: tuple[tuple[Op, Op, Any, int], ...] = (  # each with its number of projections
+    (swiglu.SWIGLU, linear.LINEAR_SWIGLU, torch.nn.functional.silu, 2),
+    (swiglu.GEGLU, linear.LINEAR_GEGLU, _GELU, 2),
+    (swiglu.PACKED_SWIGLU, linear.PACKED_LINEAR_SWIGLU, torch.nn.functional.silu, 1),
+)
+
+
+def _gated_mlp(module: torch.nn.Module, assumptions: Assumptions) -> GatedMLP | None:
+    names = [key for key, child in module.named_children() if _has_weights(child)]
+    for *projections, down in itertools.permutations(names) if len(names) in (2, 3) else ():
+        code = functools.partial(_call_mlp, module, projections, down, assumptions)
+        formula, _ = _formula(code, len(projections))
+        for (op, linear_op, activate, count), order in itertools.product(_GATES, (1, -1)):
+            if formula is None or count != len(projections):
+                continue
+            expression = functools.partial(_times, activate, order)
+            if formula == _formula_of(expression, count) and _gives_bits_of(op, code):
+                return GatedMLP(op, linear_op, tuple(projections), down)
+    return None
+
+
+def _has_weights(module: torch.nn.Module) -> bool:
+    return next(itertools.chain(module.parameters(), module.buffers()), None) is not None
+
+
+def _call_mlp(
+    module: torch.nn.Module,
+    projections: Sequence[str],
+    down: str,
+    assumptions: Assumptions,
+    refuse: Any,
+    *projected: Any,
+) -> Any:
+    """What the MLP gives its last projection, if each of the others takes its input once."""
+    first = projected[0]
+    x, result = (
+        (Symbol(first.recorder, "x"), Symbol(first.recorder, "result"))
+        if isinstance(first, Symbol)
+        else (first.clone(), first.clone())
+    )
+    calls: list[tuple[str, Any]] = []
+
+    def project(name: str, answer: Any, argument: Any) -> Any:
+        calls.append((name, argument))
+        return answer
+
+    answers = zip((*projections, down), (*projected, result), strict=True)
+    given = {name: functools.partial(project, name, answer) for name, answer in answers}
+    returned = StandIn(module, given, assumptions, refuse)(x)
+    *before, (last, product) = calls
+    takes_x = sorted(name for name, argument in before if argument is x) == sorted(projections)
+    if not takes_x or len(before) != len(projections) or last != down or returned is not result:
+        refuse()
+    return product
+
+
+def _formula(code: Code, operands: int) -> tuple[str | None, list[float]]:
+    """The code's formula, if it has one, and the floats in it."""
+    recorder = Recorder()
+    symbols = [Symbol(recorder, f"operand{position}") for position in range(operands)]
+    formula = recorder.formula(lambda: code(recorder.refuse, *symbols))
+    return formula, [*dict.fromkeys(recorder.floats)]
+
+
+def _formula_of(expression: Callable[..., Any], operands: int, scalars: Scalars = ()) -> str:
+    formula, _ = _formula(lambda refuse, *symbols: expression(*symbols, *scalars), operands)
+    return formula or "this torch gives the op no formula"
+
+
+def _gives_bits_of(op: Op, code: Code, scalars: Scalars = ()) -> bool:
+    def refuse() -> NoReturn:
+        raise TypeError("this has no formula")
+
+    with contextlib.suppress(Exception), torch.no_grad():
+        for dtype in DTYPES:
+            tensors, _ = op.example(Probes(dtype).heavy_tailed, 4, 64)
+            expected, result = op.expected(tensors, scalars), code(refuse, *tensors)
+            for ours, its in zip(expected, result if op.results > 1 else [result], strict=True):
+                is_alike = (ours.shape, ours.dtype) == (its.shape, its.dtype)
+                if not is_alike or bits.count_differences(ours, its):
+                    return False
+        return True
+    return False

@@ -1,0 +1,129 @@
+"""The gates for a kernel that takes the place of the vendor's BLAS: its bits, and its speed.
+
+How the BLAS sums depends on the shape, on the library's version and on its settings, and it does
+not say. So the order is found by trying, and finding none is no fault.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from portable_fusions import compat, gate, modes
+from portable_fusions.device import Device
+from portable_fusions.gate import Trial
+from portable_fusions.kernels.launcher import Runner
+from portable_fusions.spec import Decision, Launch, Unsupported
+
+NO_MIRROR = "the BLAS sums this shape in an order that the kernel cannot mirror"
+_MOST_SLICES = 32
+_ROUNDS = 7
+_CACHE_BYTES = 2**26
+_REFERENCE_BYTES = 2**25  # of fp64 weights at a time
+
+
+class Finding(NamedTuple):
+    """``error`` is None for identical bits, and otherwise the kernel's and eager's."""
+
+    slices: int
+    error: tuple[float, float] | None
+    speedup: float
+
+
+def admit(trial: Trial) -> tuple[Launch, Decision]:
+    """The launch that may run this call. Raises :class:`Unsupported` as ``gate.admit`` does."""
+    if compat.blas_tunes_itself():
+        raise Unsupported("TunableOp may change how the BLAS sums")
+    settings = (modes.current().name, *compat.blas_settings())
+    found: Finding = gate.admit(dataclasses.replace(trial, settings=settings), _examine)
+    launch, speed = trial.replanned(slices=found.slices).launch, f"{found.speedup:.2f}x its speed"
+    if found.error is None:
+        split = f", summing K in {found.slices} slices as the BLAS does" if found.slices > 1 else ""
+        return launch, Decision(trial.kernel.name, f"{gate.VERIFIED}{split}, at {speed}")
+    ours, eagers = found.error
+    reason = f"approximate: error {ours:.1e} against fp64, where eager has {eagers:.1e}, at {speed}"
+    return launch, Decision(trial.kernel.name, reason, ours)
+
+
+def _examine(trial: Trial) -> Finding:
+    with trial.device.entered():
+        error = None
+        if exact := mirroring(trial):
+            trial = exact
+            gate.check(trial)
+        elif modes.current().name == "approximate":
+            error = _bounded_error(trial)
+        else:
+            raise Unsupported(NO_MIRROR)
+        runner = Runner(trial.launch, trial.call, trial.device)
+        speedup = measure_speedup(
+            trial.device,
+            functools.partial(trial.op.expected, trial.tensors, trial.scalars),
+            functools.partial(runner, None, trial.tensors, trial.scalars),
+        )
+    if speedup <= 1:
+        raise Unsupported(f"one launch has {speedup:.2f}x eager's speed on this shape")
+    return Finding(trial.call.slices, error, speedup)
+
+
+def mirroring(trial: Trial) -> Trial | None:
+    """The trial with K sliced as the BLAS slices it, going by the op's first probe, or None."""
+    probe = next(gate.probes(trial))
+    orders = {probe.replanned(slices=n).launch.numbers: n for n in range(_MOST_SLICES, 0, -1)}
+    for slices in sorted(orders.values()):
+        with contextlib.suppress(gate.Mismatch):
+            gate.compare(probe.replanned(slices=slices), "probe")
+            return trial.replanned(slices=slices)
+    return None
+
+
+def _bounded_error(trial: Trial) -> tuple[float, float]:
+    """The worst ``|result - exact| / |exact|``, in the 2-norm, for the kernel and for eager.
+
+    The first probe is left out: its sums cancel, so every order is far from exact there.
+    """
+    worst, epsilon = (0.0, 0.0), torch.finfo(trial.call.out.dtype).eps
+    for each in itertools.chain(itertools.islice(gate.probes(trial), 1, None), [trial]):
+        [(result, expected)] = gate.outputs(each)
+        exact = _in_fp64(each)
+        finite = exact.isfinite() & expected.isfinite()
+        size = float(exact[finite].norm()) or 1.0
+        ours, eagers = (float((t - exact)[finite].norm()) / size for t in (result, expected))
+        if not ours <= max(epsilon, 2 * eagers):
+            raise gate.KernelFault(f"has an error of {ours:.1e}, where eager has {eagers:.1e}")
+        worst = max(worst, (ours, eagers))
+    return worst
+
+
+def _in_fp64(trial: Trial) -> torch.Tensor:
+    x, *weights = trial.tensors
+    columns, depth = trial.call.out.shape[-1], x.shape[-1]
+    step = max(1, _REFERENCE_BYTES // (16 * depth))
+    stacks = [weight.view(-1, columns, depth).split(step, 1) for weight in weights]  # packed: two
+    results = [
+        trial.op.eager(x.double(), *(part.double().flatten(0, 1) for part in parts))
+        for parts in zip(*stacks, strict=True)
+    ]
+    return torch.cat(results, -1)
+
+
+def measure_speedup(where: Device, eager: Callable[[], Any], fused: Callable[[], Any]) -> float:
+    """By the device's own time, with cold caches, as in decoding. The host gains in any case."""
+    filler = torch.zeros(_CACHE_BYTES // 4, dtype=torch.float32, device=where.handle)
+    fused()
+    events = []
+    for work in (eager, fused) * _ROUNDS:
+        filler.expand(16, -1).sum()  # also keeps the device busy until the host has queued the work
+        start = where.record_event()
+        work()
+        events.append((start, where.record_event()))
+    events[-1][1].synchronize()
+    times = [float(start.elapsed_time(end)) for start, end in events]
+    return statistics.median(times[0::2]) / statistics.median(times[1::2])

@@ -1,0 +1,114 @@
+"""``compare`` for language models."""
+
+import json
+
+import pytest
+import torch
+
+from portable_fusions import device as devices
+from portable_fusions.cli import generation, loading
+from tests.support import simulation
+from tests.support.processes import python
+
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK = ("--rounds=1", "--blocks=1", "--tokens-out=2")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    cpu = devices.of(torch.device("cpu"))
+    loading.build_language_model("qwen3-tiny", cpu, torch.bfloat16, 0, 1).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.usefixtures("device")
+def test_shows_equal_hashes_at_each_batch_size(run):
+    document = run("compare", "llama-tiny", "--json", *QUICK)
+    assert (document["status"], document["kind"]) == ("passed", "language")
+    assert [batch["batch"] for batch in document["batches"]] == [1, 2, 4, 8]
+    for batch in document["batches"]:
+        for key in ("tokens_sha256", "logits_sha256"):
+            assert batch["eager"][key] == batch["patched"][key]
+    assert len({batch["eager"]["logits_sha256"] for batch in document["batches"]}) == 4
+    assert (document["report"]["fused"], document["report"]["eager"]) == (4 * 3 * 2 * 5, 0)
+
+
+def test_batches_are_padded_on_the_left():
+    model = loading.build_language_model("llama-tiny", devices.of(torch.device("cpu")), None, 0)
+    mask = generation.prompts(model, 4, 8, seed=0)["attention_mask"]
+    assert mask.tolist() == [[0] * row + [1] * (8 - row) for row in range(4)]
+
+
+def test_changed_output_is_shown_and_fails(run, monkeypatch):
+    def spoil(model):
+        model.lm_head.register_forward_hook(lambda _, args, output: -output)
+        return model
+
+    monkeypatch.setattr(generation, "patch", spoil)
+    argv = ("compare", "llama-tiny", "--device=cpu", "--batches=2", *QUICK)
+    [batch] = run(*argv, "--json", status=1)["batches"]
+    assert (batch["eager"]["changes"], batch["patched"]["differing_share"] > 0.9) == ([], True)
+    change = batch["patched"]["changes"][1]
+    line = f"row 1, from token 0: {change['tokens']} in place of {change['eager_tokens']}"
+    output = run(*argv, status=1)
+    assert line in output
+    assert "FAILED: the outputs differ" in output
+
+
+def test_approximate_shows_its_error(run, device, checks, monkeypatch):
+    if device.type != "cpu":
+        pytest.skip("needs the simulated BLAS")
+    monkeypatch.setattr(simulation.blas, "span", 24)
+    argv = ("compare", "llama-tiny", "--batches=1", "--mode=approximate", *QUICK)
+    assert "approximate: error" in run(*argv)
+
+
+def test_loads_a_folder_and_ignores_its_sampling_and_stopping(run, folder):
+    settings = {"do_sample": True, "temperature": 5.0, "eos_token_id": list(range(256))}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    from_folder, preset = (
+        run("compare", name, "--device=cpu", "--batches=2", "--json", "--tokens-in=8", *QUICK)
+        for name in (str(folder), "qwen3-tiny")
+    )
+    assert (from_folder["random_weights"], preset["random_weights"]) == (False, True)
+    digests = {each["batches"][0]["eager"]["logits_sha256"] for each in (from_folder, preset)}
+    assert len(digests) == 1
+
+
+def test_loads_a_checkpoint_by_hub_id(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    argv = ["compare", CHECKPOINT, "--json", "--batches=2", "--tokens-in=8", *QUICK]
+    program = f"""if True:
+        import huggingface_hub, sys
+        try:
+            huggingface_hub.hf_hub_download({CHECKPOINT!r}, "config.json")
+        except OSError:
+            sys.exit()
+        from portable_fusions.cli import main
+        sys.exit(main({argv}))
+    """
+    document = json.loads(python("-c", program) or pytest.skip("the hub cannot be reached"))
+    assert (document["status"], document["random_weights"]) == ("passed", False)
+    blocks = {block["block"]: block["instances"] for block in document["report"]["blocks"]}
+    assert blocks == {"LlamaRMSNorm": 3, "LlamaAttention": 1, "LlamaMLP": 1}
+
+
+def test_a_damaged_checkpoint_is_bad_usage(run, folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "attention_bias": True}))
+    assert "lacks 4 weights" in run("compare", str(folder), status=2).splitlines()[-1]
+    (folder / "model.safetensors").write_text("not weights")
+    assert "Cannot load" in run("compare", str(folder), status=2).splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["llama-tiny", "--size=64"], "--size is for diffusion models"),
+        (["flux2-tiny", "--tokens-in=4"], "--tokens-in is for language models"),
+        (["llama-tiny", "--tokens-out=1"], "from 2 up"),
+        (["llama-tiny", "--tokens-in=9999"], "takes 2048 tokens in all"),
+    ],
+)
+def test_bad_usage(argv, message, run):
+    assert message in run("compare", *argv, status=2).splitlines()[-1]

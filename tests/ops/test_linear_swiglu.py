@@ -1,0 +1,221 @@
+import dataclasses
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import portable_fusions as pf
+from portable_fusions import device as devices
+from portable_fusions import dispatch, products
+from portable_fusions.ops import linear
+from portable_fusions.products import measure_speedup
+from tests.support import simulation
+from tests.support.checks import assert_eager, assert_fused, assert_identical, calls
+
+
+@pytest.fixture
+def operands(randn):
+    def make(rows, columns, depth):
+        weights = (randn(columns, depth) * depth**-0.5 for _ in "gu")
+        return randn(rows, depth), *weights
+
+    return make
+
+
+@pytest.fixture
+def blas_span(device, checks, monkeypatch):
+    """Call it to make the simulated BLAS sum K in slices of this length."""
+    if device.type != "cpu":
+        pytest.skip("needs the simulated BLAS")
+    return functools.partial(monkeypatch.setattr, simulation.blas, "span")
+
+
+@pytest.fixture
+def unmatched(device, request):
+    """The sizes of a product whose order no kernel has."""
+    if device.type != "cpu":
+        return 1, 1001, 1024  # cuBLAS takes a matrix-vector kernel
+    request.getfixturevalue("blas_span")(40)
+    return 1, 24, 256
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 128, 64), (5, 40, 328), (16, 1032, 512)], ids=str)
+def test_takes_one_launch(sizes, operands):
+    assert_fused(pf.linear_swiglu, *operands(*sizes), kernel="one_launch")
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 7, 5), (2, 33, 130), (16, 9, 257)], ids=str)
+def test_any_n_and_k(sizes, operands):
+    assert_fused(pf.linear_swiglu, *operands(*sizes))
+
+
+@pytest.mark.parametrize("outer", [(), (1, 1), (4, 1), (2, 2, 2)], ids=str)
+def test_any_outer_axes(outer, operands, randn):
+    assert_fused(pf.linear_swiglu, randn(*outer, 64), *operands(1, 128, 64)[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "weight",
+    [(6912, 1536), (14336, 4096), (3072, 1024), (1024, 4096), (3584, 4096), (512, 8192)],
+    ids=str,
+)
+def test_real_shapes_at_every_row_count(weight, operands, device):
+    x, *weights = operands(16, *weight)
+    kernel = "one_launch" if devices.of(device).architecture == "sm90" else None
+    for rows in range(1, 17):
+        assert_fused(pf.linear_swiglu, x[:rows], *weights, kernel=kernel)
+
+
+@pytest.mark.parametrize(("span", "slices"), [(192, 2), (128, 3), (64, 6)])
+def test_mirrors_a_blas_that_splits_k(span, slices, blas_span, operands):
+    blas_span(span)
+    reason = assert_fused(pf.linear_swiglu, *operands(2, 24, 360), kernel="one_launch")
+    assert f"in {slices} slices" in reason
+
+
+def test_an_unmatched_order_leaves_the_projections_to_the_blas(unmatched, operands):
+    reason = assert_fused(pf.linear_swiglu, *operands(*unmatched), kernel="after_blas")
+    assert "cannot mirror" in reason
+
+
+def test_zero_weights_do_not_pass_for_a_match(unmatched, operands):
+    x, gate, up = operands(*unmatched)
+    assert_fused(pf.linear_swiglu, x, gate * 0, up * 0, kernel="after_blas")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_approximate_takes_another_order_within_its_bound(unmatched, operands, dtype):
+    args = operands(*unmatched)
+    with pf.mode("approximate"):
+        decision, result = pf.explain(pf.linear_swiglu, *args), pf.linear_swiglu(*args)
+    x, gate, up = (tensor.double() for tensor in args)
+    exact = F.silu(x @ gate.T) * (x @ up.T)
+    assert (result - exact).norm() / exact.norm() <= decision.error * 1.001
+    assert decision.kernel == "linear_swiglu.one_launch"
+    assert 0 < decision.error <= torch.finfo(dtype).eps
+    assert decision.error in [call["error"] for call in pf.report().to_dict()["calls"]]
+    assert f"approximate: error {decision.error:.1e} against fp64" in str(pf.report())
+    assert_fused(pf.linear_swiglu, *args, kernel="after_blas")
+
+
+def test_approximate_stays_exact_where_it_can(operands):
+    with pf.mode("approximate"):
+        assert_fused(pf.linear_swiglu, *operands(2, 128, 64), kernel="one_launch")
+        assert pf.explain(pf.linear_swiglu, *operands(2, 128, 64)).error is None
+
+
+def test_approximate_retires_a_kernel_beyond_the_bound(operands, checks):
+    op = dataclasses.replace(
+        linear.LINEAR_SWIGLU, eager=lambda *args: linear.LINEAR_SWIGLU.eager(*args) * 0.9375
+    )
+    args = operands(2, 128, 64)
+    with pf.mode("approximate"), pytest.warns(RuntimeWarning) as warned:
+        assert_identical(dispatch.run(op, args), op.eager(*args))
+    assert "one_launch is retired for bfloat16: it has an error of" in str(warned[0].message)
+
+
+def test_a_call_site_follows_the_mode(unmatched, operands):
+    site, args = dispatch.call_site(linear.LINEAR_SWIGLU), operands(*unmatched)
+    for name, kernel in [("approximate", "one_launch"), ("auto", "after_blas")] * 2:
+        with pf.mode(name), calls() as made:
+            site(args, ())
+        assert made[0][0] == f"linear_swiglu.{kernel}"
+
+
+@pytest.mark.parametrize("name", ["auto", "approximate"])
+def test_a_slower_kernel_is_refused_and_timed_once(name, operands, checks, monkeypatch):
+    timed = []
+    monkeypatch.setattr(products, "measure_speedup", lambda *args: timed.append(1) or 0.9)
+    for _ in range(2):
+        dispatch._plans.clear()
+        with pf.mode(name):
+            reason = assert_fused(pf.linear_swiglu, *operands(2, 128, 64), kernel="after_blas")
+    assert ("0.90x eager's speed" in reason, len(timed)) == (True, 1)
+
+
+def test_the_speedup_is_eagers_time_over_the_kernels(monkeypatch):
+    clock, cpu = [0.0], devices.of(torch.device("cpu"))
+    monkeypatch.setattr(devices.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(products, "_CACHE_BYTES", 64)
+    eager, fused = (lambda step=step: clock.insert(0, clock[0] + step) for step in (3, 2))
+    assert measure_speedup(cpu, eager, fused) == 1.5
+
+
+def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatch):
+    args = operands(2, 128, 64)
+    with monkeypatch.context() as capturing:
+        capturing.setattr(devices.Device, "is_capturing", lambda self: True)
+        capturing.delattr(products, "measure_speedup")
+        assert_eager(pf.linear_swiglu, *args, because="graph capture")
+    assert checks == []
+    assert_fused(pf.linear_swiglu, *args, kernel="one_launch")
+
+
+def test_another_row_count_or_blas_setting_is_verified_anew(operands, checks):
+    for rows in (1, 1, 2):
+        assert_fused(pf.linear_swiglu, *operands(rows, 128, 64))
+    assert len(checks) == 2
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        assert_fused(pf.linear_swiglu, *operands(2, 128, 64))
+    finally:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+    assert len(checks) == 3
+
+
+def test_other_layouts_leave_the_projections_to_the_blas(operands, randn):
+    x, gate, up = operands(2, 128, 64)
+    for args in [
+        (randn(2, 128)[:, :64], gate, up),
+        (randn(129)[1:].view(2, 64), gate, up),
+        (x, gate.T.contiguous().T, up),
+    ]:
+        assert "strided, or not aligned" in assert_fused(pf.linear_swiglu, *args)
+
+
+def test_other_inputs_run_eager(operands, device):
+    x, gate, up = operands(17, 16, 32)
+    assert_eager(pf.linear_swiglu, x, gate, up, because="more than 16 rows")
+    assert_eager(pf.linear_swiglu, x[:0], gate, up, because="empty")
+    assert_eager(pf.linear_swiglu, x[:2], gate, up[:1], because="one shape")
+    assert_eager(pf.linear_swiglu, x[:2].float(), gate.float(), up.float(), because="float32")
+    assert_eager(pf.linear_swiglu, x[:2], gate.requires_grad_(), up, because="gradients")
+    with torch.autocast(device.type, torch.float16), torch.no_grad():
+        assert_eager(pf.linear_swiglu, x[:2], gate, up, because="autocast")
+
+
+def test_bad_arguments_get_eagers_errors(operands):
+    x, gate, up = operands(2, 16, 32)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        pf.linear_swiglu(x[:, :8], gate, up)
+    with pytest.raises(TypeError, match="must be Tensor"):
+        pf.linear_swiglu(x, None, up)
+
+
+def test_under_torch_compile_it_is_its_expression(operands):
+    args = operands(2, 16, 32)
+    compiled = torch.compile(pf.linear_swiglu, backend="eager", fullgraph=True)
+    assert_identical(compiled(*args), F.silu(F.linear(*args[:2])) * F.linear(args[0], args[2]))
+
+
+@pytest.mark.gpu
+def test_a_replayed_chain_reads_what_the_kernel_before_it_wrote(operands, device):
+    x, gate, up = operands(8, 1024, 1024)
+
+    def chain(op):
+        y = x
+        for _ in range(20):
+            y = F.normalize(op(op(y, gate, up), up, gate), dim=-1) * 32
+        return y
+
+    results = []
+    chain(pf.linear_swiglu)
+    replay = devices.of(device).replayable(lambda: results.append(chain(pf.linear_swiglu)))
+    for _ in range(10):
+        x.copy_(x.roll(1))
+        replay()
+        assert_identical(results[-1], chain(linear.LINEAR_SWIGLU.eager))
