@@ -13,6 +13,7 @@ from portable_fusions.device import Device
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HALF_DTYPES = DTYPES[:2]
 MOST_DECODED_ROWS = 16  # that a kernel multiplies by a weight itself
+MEAN_SETTLES_AT = 16  # rows; below that, eager's order changes at each power of two
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Shape = tuple[int, ...]

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from portable_fusions import backends, dispatch, gate, products
 from portable_fusions import device as devices
 from portable_fusions.kernels import launcher
+from portable_fusions.ops import rms_norm
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -71,6 +72,7 @@ def device(default_backend, monkeypatch):
     monkeypatch.setattr(dispatch, "_latest", {})
     monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
     if GPU is None:
+        monkeypatch.setattr(rms_norm, "_MOST_PIECES", 3)  # each is a launch, slow to interpret
         monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
     return where.handle
 

@@ -25,6 +25,7 @@ from portable_fusions.kernels.squares import (
 )
 from portable_fusions.layout import NOT_DENSE, as_rows, dense
 from portable_fusions.spec import (
+    MEAN_SETTLES_AT,
     Arguments,
     Call,
     Kernel,
@@ -224,9 +225,8 @@ def mean_one_pass(op: str, tuning: Tuning, norm: str, turn: str, *, lanes: int) 
         check_groups_of_four(width, WIDEST_ROW)
         if any(n > 1 and step == 1 for n, step in zip(outer, x.strides, strict=False)):
             raise Unsupported("the rows of x overlap, so eager may square it into another layout")
-        found = order_of_mean(math.prod(outer), width, lanes)
-        depends_on_rows = order_of_mean(1, width, lanes) != order_of_mean(2**16, width, lanes)
-        return *found, found if depends_on_rows else ()
+        rows = math.prod(outer)
+        return *order_of_mean(rows, width, lanes), (min(rows, MEAN_SETTLES_AT).bit_length(),)
 
     return _one_pass(op, tuning, norm, turn, order)
 

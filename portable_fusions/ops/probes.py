@@ -56,6 +56,12 @@ class Probes:
         subnormal = self.normal(16, width, std=torch.finfo(self.dtype).tiny / 4)
         return torch.stack([plain, offset, heavy_tailed, subnormal])
 
+    def swamped_rows(self, width: int) -> torch.Tensor:
+        """``[32, width]``, each with one value so large that a square added to its own is lost."""
+        rows = self.normal(32, width, mean=0.85, std=0.05)
+        places = torch.randint(width, (32, 1), generator=self._generator, device="cpu")
+        return rows.scatter(1, places, self.normal(32, 1, mean=4400.0, std=100.0))
+
     def edge_rows(self, width: int) -> torch.Tensor:
         """``[3, 16, width]``: constant, with one special value, and with a subnormal variance."""
         specials, spiked = self.specials(), self.normal(16, width)

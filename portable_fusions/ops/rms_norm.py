@@ -14,6 +14,7 @@ from portable_fusions.ops import rope
 from portable_fusions.ops.probes import Probes
 from portable_fusions.spec import (
     DTYPES,
+    MEAN_SETTLES_AT,
     ArgumentError,
     Arguments,
     Op,
@@ -22,8 +23,7 @@ from portable_fusions.spec import (
     Unsupported,
 )
 
-_SETTLED_ROWS = 16  # from which eager's mean keeps one order
-_MOST_PIECES = 12  # of one probe
+_MOST_PIECES = 64  # of one probe
 
 
 def rms_norm_rope(
@@ -114,6 +114,7 @@ def _probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
     make = Probes(dtype)
     width = width or 128
     yield (make.hard_rows(width), make.normal(width)), (1e-6,)
+    yield (make.swamped_rows(width), make.normal(width)), (1e-6,)
     yield (make.edge_rows(width), make.normal(width)), (0.0,)
     yield (make.edge_rows(width), make.refolded(make.specials(), width)[0]), (1e-5,)
     yield (make.refolded(make.every_value(), width), make.normal(width)), (1e-6,)
@@ -138,7 +139,7 @@ def _refit(probe: Tensors, live: Tensors) -> Iterator[Tensors]:
     x, weight, *tables = probe
     count, rows = x.numel() // len(weight), live[0].numel() // len(weight)
     flat = [t.expand(*x.shape[:-1], -1).reshape(count, -1) for t in (x, *tables)]
-    size = max(count, _SETTLED_ROWS) if rows >= _SETTLED_ROWS else rows
+    size = max(count, MEAN_SETTLES_AT) if rows >= MEAN_SETTLES_AT else rows
     for start in range(0, count, max(size, -(-count // _MOST_PIECES))):
         places = torch.arange(start, start + size, device=x.device) % count
         piece, *own_tables = (each[places] for each in flat)

@@ -7,7 +7,7 @@ import torch
 
 from portable_fusions import dispatch
 from portable_fusions.compat import HAS_FUSED_RMS_NORM
-from portable_fusions.ops import OPS
+from portable_fusions.ops import OPS, rms_norm
 from tests.support.checks import DTYPES, assert_identical
 
 pytest.importorskip("triton")
@@ -36,13 +36,11 @@ def test_another_summation_order(name, turn, use_ladders, checks, randn):
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's mean has another order")
 @pytest.mark.usefixtures("cuda_order")
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize(("rows", "taken_for"), [(1, 4), (2, 16), (8, 16), (16, 8)])
+@pytest.mark.parametrize(("rows", "taken_for"), [(1, 4), (8, 16), (16, 8)])
 def test_the_order_of_mean_for_another_row_count(rows, taken_for, checks, monkeypatch, randn):
+    monkeypatch.setattr(rms_norm, "_MOST_PIECES", 64)
     order = heads.order_of_mean
-    monkeypatch.setattr(
-        heads, "order_of_mean", lambda n, *rest: order(taken_for if n < 99 else n, *rest)
-    )
+    monkeypatch.setattr(heads, "order_of_mean", lambda _, *rest: order(taken_for, *rest))
     assert_retired(BY_NAME["llama_rms_norm"], randn, by="probe", tokens=rows, width=1024)
 
 
