@@ -76,6 +76,10 @@ class Device:
         architecture = getattr(properties, "architecture", None)
         return None if architecture is None else str(architecture)
 
+    @property
+    def has_fp64(self) -> bool:
+        return bool(getattr(self._properties, "has_fp64", True))  # some Intel GPUs do not
+
     def is_current(self) -> bool:
         return self._current_index() == self._index  # type: ignore[no-any-return]
 

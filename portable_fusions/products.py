@@ -59,7 +59,7 @@ def _examine(trial: Trial) -> Finding:
             trial = exact
             gate.check(trial)
         elif modes.current().name == "approximate":
-            error = _bounded_error(trial)
+            error = bounded_error(trial)
         else:
             raise Unsupported(NO_MIRROR)
         runner = Runner(trial.launch, trial.call, trial.device)
@@ -84,7 +84,7 @@ def mirroring(trial: Trial) -> Trial | None:
     return None
 
 
-def _bounded_error(trial: Trial) -> tuple[float, float]:
+def bounded_error(trial: Trial) -> tuple[float, float]:
     """The worst ``|result - exact| / |exact|``, in the 2-norm, for the kernel and for eager.
 
     The first probe is left out: its sums cancel, so every order is far from exact there.
@@ -93,6 +93,7 @@ def _bounded_error(trial: Trial) -> tuple[float, float]:
     for each in itertools.chain(itertools.islice(gate.probes(trial), 1, None), [trial]):
         [(result, expected)] = gate.outputs(each)
         exact = _in_fp64(each)
+        result, expected = result.to(exact.device), expected.to(exact.device)
         finite = exact.isfinite() & expected.isfinite()
         size = float(exact[finite].norm()) or 1.0
         ours, eagers = (float((t - exact)[finite].norm()) / size for t in (result, expected))
@@ -103,7 +104,7 @@ def _bounded_error(trial: Trial) -> tuple[float, float]:
 
 
 def _in_fp64(trial: Trial) -> torch.Tensor:
-    x, *weights = trial.tensors
+    x, *weights = (each if trial.device.has_fp64 else each.cpu() for each in trial.tensors)
     columns, depth = trial.call.out.shape[-1], x.shape[-1]
     step = max(1, _REFERENCE_BYTES // (16 * depth))
     stacks = [weight.view(-1, columns, depth).split(step, 1) for weight in weights]  # packed: two

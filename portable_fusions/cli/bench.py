@@ -51,8 +51,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if unknown := [name for name in arguments.ops if name not in known]:
         raise UsageError(f"unknown op {unknown[0]!r}; valid ops: {', '.join(known)}")
     chosen = [known[name] for name in dict.fromkeys(arguments.ops or known)]
+    if (arguments.weights or arguments.rows) and not any(op.uses_blas for op in chosen):
+        raise UsageError("--weights and --rows are for linear_swiglu and its kin: name one of them")
     cases = [(op, example) for op in chosen for example in _examples(op, arguments)]
-    advice = f"{where} has too little free memory: try a smaller --tokens or --width"
+    advice = f"{where} has too little free memory: try a smaller --tokens, --width or --weights"
     with common.memory_advice(advice), where.entered(), torch.no_grad():
         rows = [_measure(*case, where, arguments) for case in display.progress(cases, "Timing ops")]
     return {

@@ -62,10 +62,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if name is None:
         name = loading.default_preset(where, DTYPES_BY_NAME[arguments.dtype])
     loading.check_name(name)
-    kind = "language" if loading.is_language_model(name) else "diffusion"
-    for other, module in _KINDS.items():
-        if other != kind and (given := [o for o in module.OPTIONS if getattr(arguments, o)]):
-            flag = given[0].replace("_", "-")
+    given = {k: [o for o in each.OPTIONS if getattr(arguments, o)] for k, each in _KINDS.items()}
+    # A checkpoint that cannot be read is taken for what the options say, and loading tells why.
+    is_meant_as_one = given["language"] and name not in ALL_PRESETS
+    kind = "language" if is_meant_as_one or loading.is_language_model(name) else "diffusion"
+    for other, options in given.items():
+        if other != kind and options:
+            flag = options[0].replace("_", "-")
             raise UsageError(f"--{flag} is for {other} models, and {name!r} is not one")
     mode = arguments.mode or modes.current().name
     result = _KINDS[kind].run(arguments, name, where, mode)
@@ -113,7 +116,8 @@ def _verdict(document: dict[str, Any]) -> str:
         return "FAILED: eager's own output is not finite, so equal hashes prove little."
     if not counts["fused"]:
         return "Identical, but nothing was fused: both ran the original code. The table says why."
+    doing = f" decoding at batch {document['batches'][0]['batch']}" if "batches" in document else ""
     return (
-        f"Identical, and {document['speedup']:.3f}x eager's speed, "
+        f"Identical, and {document['speedup']:.3f}x eager's speed{doing}, "
         f"with {counts['fused']} fused calls and {counts['eager']} fallbacks."
     )

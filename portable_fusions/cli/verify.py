@@ -54,6 +54,7 @@ def _check(where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int
         if exact := products.mirroring(trial) if kernel.multiplies else trial:
             compared = gate.check(exact)
         else:
+            products.bounded_error(trial)  # another order is no fault, but wrong sums are
             skipped = products.NO_MIRROR
     except (gate.KernelFault, ToolchainError, Unsupported, torch.OutOfMemoryError) as error:
         fault = str(error)

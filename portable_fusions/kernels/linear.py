@@ -25,6 +25,7 @@ from portable_fusions.spec import (
     Unsupported,
 )
 
+_FEWEST_SUMS = 64  # in a call, for a probe of its shape to tell one order from another
 _BLAS_STEP = 64  # cuBLAS ends a slice of K on a multiple of this
 
 
@@ -106,6 +107,8 @@ def one_launch(op: str, act: str, tuning: Tuning, *tilings: Tiling) -> Kernel:
         if any(view != dense(view.shape, view.dtype) for view in call.inputs):
             raise Unsupported(f"an operand is strided, or not aligned to {WIDEST_ACCESS} bytes")
         is_packed, live = len(call.inputs) == 2, call.stands_for or call
+        if math.prod(live.out.shape) < _FEWEST_SUMS:
+            raise Unsupported(f"fewer than {_FEWEST_SUMS} results cannot show how the BLAS sums")
         tiling = next(each for each in tilings if live.out.shape[-1] <= each.up_to)
         vector = math.gcd(depth, WIDEST_ACCESS // 2)
         span = -(-depth // (_BLAS_STEP * call.slices)) * _BLAS_STEP

@@ -38,6 +38,8 @@ def repeated_blocks(modules: Iterable[torch.nn.Module]) -> Iterator[torch.nn.Mod
 
 
 class BlockForward(Forward):
+    __slots__ = ()
+
     def run(self, module: torch.nn.Module, group: Tracer, args: Any, kwargs: Any) -> Any:
         return BlockCall(group, module, args, kwargs).run()
 

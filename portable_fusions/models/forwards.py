@@ -8,7 +8,7 @@ import inspect
 import types
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,8 +16,18 @@ import torch
 from portable_fusions import compat, ledger
 from portable_fusions.rewrite import Outcome
 
-# Kept beside the modules, since a hook library may bury our forward under its own.
-forwards: weakref.WeakKeyDictionary[torch.nn.Module, Forward] = weakref.WeakKeyDictionary()
+# Kept beside the modules, since a hook library may bury our forward under its own. Weakly, if the
+# module holds it: through a user's hook it can lead back to the module.
+_forwards: weakref.WeakKeyDictionary[torch.nn.Module, Callable[[], Forward | None]]
+_forwards = weakref.WeakKeyDictionary()
+
+
+def forward_of(module: torch.nn.Module) -> Forward | None:
+    return _forwards[module]() if module in _forwards else None
+
+
+def forget(module: torch.nn.Module) -> None:
+    del _forwards[module]
 
 
 class Group:
@@ -38,13 +48,18 @@ class Forward(abc.ABC):
     ``skipped`` is why it was not put there, and ``role`` is the module's name in its parent.
     """
 
-    def __init__(self, module: torch.nn.Module, group: Group | None, role: str = "") -> None:
+    # No __dict__, which functools.wraps would copy into a hook library's wrapper.
+    __slots__ = ("__weakref__", "_class_namespace", "_module", "group", "role", "skipped")
+
+    def __init__(
+        self, module: torch.nn.Module, group: Group | None, role: str, skipped: str | None = None
+    ) -> None:
         self._module = weakref.ref(module)  # so that `del model` frees its memory at once
         # Newer versions of Dynamo cannot look a method up on a class marked allow_in_graph.
         self._class_namespace = next(vars(k) for k in type(module).__mro__ if "forward" in vars(k))
         self.group, self.role = group, role
-        self.skipped: str | None = None
-        forwards[module] = self
+        self.skipped = skipped
+        _forwards[module] = (lambda: self) if skipped else weakref.ref(self)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -53,9 +68,7 @@ class Forward(abc.ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         module, group = copy.deepcopy((self._module(), self.group), memo)
-        twin = type(self)(module, group, self.role)  # type: ignore[arg-type]
-        twin.skipped = self.skipped
-        return twin
+        return type(self)(module, group, self.role)  # type: ignore[arg-type]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as the class's own method: a saved model is unpatched, and loads without us."""
@@ -85,9 +98,9 @@ def comes_from(module: torch.nn.Module, package: str) -> bool:
     return any(kind.__module__.startswith(package) for kind in type(module).__mro__)
 
 
-def has_own_forward(module: torch.nn.Module) -> bool:
+def has_own_forward(module: torch.nn.Module, slot: str = "forward") -> bool:
     """Whether the instance overrides its class's ``forward``, as offloading hooks do."""
-    forward = module.__dict__.get("forward")
+    forward = module.__dict__.get(slot)
     # A removed hook leaves the class's own method behind, bound.
     return forward is not None and forward != types.MethodType(type(module).forward, module)
 
@@ -104,7 +117,8 @@ def hooks_in(modules: list[torch.nn.Module]) -> str | None:
 
 def needs_gradients(module: torch.nn.Module, values: Iterable[Any]) -> str | None:
     if torch.is_grad_enabled() and any(
-        getattr(value, "requires_grad", False) for value in (*values, *module.parameters())
+        isinstance(value, torch.Tensor) and value.requires_grad
+        for value in (*values, *module.parameters())
     ):
         return "gradients are needed: call it under torch.no_grad()"
     return None

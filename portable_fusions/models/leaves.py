@@ -30,6 +30,11 @@ class Leaves(Group):
         super().__init__(name)
         self._sites: dict[tuple[str, Op], Callable[..., Any]] = {}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Leaves:
+        twin = Leaves(self.name)
+        twin.outcome = self.outcome
+        return twin
+
     def site(self, role: str, op: Op) -> Callable[..., Any]:
         return self._sites.setdefault((role, op), dispatch.call_site(op))
 
@@ -56,14 +61,15 @@ class Leaf:
 
 
 class LeafForward(Forward):
-    _leaf: Leaf | None = None
+    __slots__ = ("leaf",)
+    leaf: Leaf
 
     def run(self, module: torch.nn.Module, group: Leaves, args: Any, kwargs: Any) -> Any:
         reason = dispatch.obstacle() or needs_gradients(module, (*args, *kwargs.values()))
         if reason is None:
-            leaf = self._leaf
+            leaf = getattr(self, "leaf", None)  # a copy has none yet
             if leaf is None or not leaf.assumptions.hold(module):
-                leaf = self._leaf = Leaf(module, group, self.role)
+                leaf = self.leaf = Leaf(module, group, self.role)
             inlined = leaf.assumptions.inlined
             is_plain = len(args) == 1 and not kwargs and type(args[0]) in PLAIN
             if leaf.fused is None:
@@ -93,7 +99,8 @@ def _gated_mlp(found: GatedMLP, site: Site) -> Callable[..., Any]:
         if weights := _is_decoding(x) and _plain_weights(projections):
             product = project_and_activate((x, *weights), ())
         else:
-            product = activate(tuple([project(x) for project in projections]), ())
+            step = -1 if found.calls_up_first else 1  # dropout in an adapter shows the order
+            product = activate(tuple([project(x) for project in projections[::step]])[::step], ())
         return getattr(module, found.down)(product)
 
     return forward
@@ -127,7 +134,7 @@ def _attention(
             own = types.CellType(rebuilt(inner))
             cells = tuple(own if cell.cell_contents is inner else cell for cell in cells)
         else:
-            assumptions.follow(function, into_helpers=False)
+            assumptions.read_globals(function)
             helper = functools.partial(_rotary_helper, rotate, namespace[found.helper])
             namespace = {**namespace, found.helper: helper}
         twin = types.FunctionType(function.__code__, namespace, None, function.__defaults__, cells)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -9,11 +10,21 @@ from typing import Any, TypeVar
 import torch
 
 from portable_fusions.models.blocks import BlockForward, repeated_blocks
-from portable_fusions.models.forwards import Forward, Group, comes_from, forwards, has_own_forward
+from portable_fusions.models.forwards import (
+    Forward,
+    Group,
+    comes_from,
+    forget,
+    forward_of,
+    has_own_forward,
+)
 from portable_fusions.models.leaves import UNRECOGNISED, Leaf, LeafForward, Leaves
 from portable_fusions.models.tracing import Tracer
 
 Model = TypeVar("Model")
+Kind = TypeVar("Kind", bound=Forward)
+
+_UNDER_HOOK = "_old_forward"  # where accelerate keeps what its hook wraps, and calls it
 
 
 def patch(model: Model) -> Model:
@@ -43,27 +54,31 @@ def patch(model: Model) -> Model:
 def unpatch(model: Model) -> Model:
     """Undo :func:`patch`, in place, and return the model. One that is not patched is left alone."""
     for module, forward in patched_modules(model):
-        forward.group = None  # if a hook has wrapped it, it stays there and passes calls on
+        forward.group = None  # if a hook has buried it, it stays there and passes calls on
         if module.__dict__.get("forward") is forward:
-            del module.forward, forwards[module]
-        elif forward.skipped:
-            del forwards[module]
+            del module.forward
+        elif module.__dict__.get(_UNDER_HOOK) is forward:
+            module.__dict__[_UNDER_HOOK] = types.MethodType(type(module).forward, module)
+        elif not forward.skipped:
+            continue
+        forget(module)
     return model
 
 
 def patched_modules(model: Any) -> list[tuple[torch.nn.Module, Forward]]:
-    return [(module, forwards[module]) for module in _modules(model) if module in forwards]
+    return [(module, forward) for module in _modules(model) if (forward := forward_of(module))]
 
 
-def _install(module: torch.nn.Module, kind: type[Forward], group: Group, role: str = "") -> None:
-    forward = forwards.get(module)
-    if forward is None:
-        forward = kind(module, group, role)
-        forward.skipped = "a hook had already replaced their forward"
-    if forward.group is None:
-        forward.group = group
-    if not has_own_forward(module):
-        module.forward, forward.skipped = forward, None
+def _install(
+    module: torch.nn.Module, kind: type[Kind], group: Group, role: str = "", slot: str = "forward"
+) -> Kind:
+    forward = forward_of(module)
+    if not has_own_forward(module, slot):
+        forward = module.__dict__[slot] = kind(module, group, role)
+    elif not isinstance(forward, kind):
+        forward = kind(module, group, role, skipped="a hook had already replaced their forward")
+    forward.group = forward.group or group
+    return forward
 
 
 def _patch_leaves(modules: list[torch.nn.Module]) -> Iterator[torch.nn.Module]:
@@ -72,11 +87,15 @@ def _patch_leaves(modules: list[torch.nn.Module]) -> Iterator[torch.nn.Module]:
     roles = {child: role for parent in modules for role, child in parent.named_children()}
     for module in modules:
         group, role = groups[type(module)], roles.get(module, "")
-        if Leaf(module, group, role).fused:
-            _install(module, LeafForward, group, role)
+        leaf = Leaf(module, group, role)
+        if leaf.fused:
+            slot = _UNDER_HOOK if {"_hf_hook", _UNDER_HOOK} <= vars(module).keys() else "forward"
+            forward = _install(module, LeafForward, group, role, slot)
+            if not forward.skipped:
+                forward.leaf = leaf
             yield module
-        elif module not in forwards and _is_look_alike(module):
-            LeafForward(module, group, role).skipped = UNRECOGNISED  # for the report alone
+        elif forward_of(module) is None and _is_look_alike(module):
+            LeafForward(module, group, role, skipped=UNRECOGNISED)  # for the report alone
 
 
 def _is_look_alike(module: torch.nn.Module) -> bool:

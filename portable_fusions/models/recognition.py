@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from portable_fusions import bits, compat
-from portable_fusions.models.stand_ins import Assumptions, StandIn, global_names, inlined
+from portable_fusions.models.stand_ins import Assumptions, StandIn, global_names
 from portable_fusions.models.symbols import Recorder, Symbol
 from portable_fusions.ops import half_rope, linear, rms_norm, swiglu
 from portable_fusions.ops.probes import Probes
@@ -39,6 +39,7 @@ class GatedMLP(NamedTuple):
     linear_op: Op
     projections: tuple[str, ...]
     down: str
+    calls_up_first: bool
 
 
 class Rotary(NamedTuple):
@@ -52,11 +53,12 @@ Finding = Norm | GatedMLP | Rotary
 
 
 def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | None:
-    forward = inspect.unwrap(assumptions.of_class(module, "forward").__func__)
+    forward = assumptions.of_class(module, "forward")  # TorchScript's is no method
+    forward = inspect.ismethod(forward) and inspect.unwrap(forward.__func__)
     if not inspect.isfunction(forward):
         return None
     if forward.__code__.co_argcount != 2:
-        return _rotary(forward, assumptions)
+        return _rotary(module, forward, assumptions)
     weights = {key: each for key, each in compat.parameters(module).items() if each is not None}
     if not weights:
         return _gated_mlp(module, assumptions)
@@ -76,10 +78,11 @@ def _norm(module: torch.nn.Module, weight_name: str, *, assumptions: Assumptions
     return None
 
 
-def _rotary(forward: Any, assumptions: Assumptions) -> Rotary | None:
-    for name in dict.fromkeys(global_names(forward.__code__)):
+def _rotary(module: torch.nn.Module, forward: Any, assumptions: Assumptions) -> Rotary | None:
+    for name in global_names(forward.__code__):
         if "rotary" in name.lower() or "rope" in name.lower():
             helper = assumptions.read(forward.__globals__, name)
+            helper = _behind_hub_wrapper(helper, module, assumptions)
             code = functools.partial(_call_helper, helper, assumptions)
             formula, _ = _formula(code, operands=4)
             for op in (half_rope.HALF_ROPE, half_rope.PARTIAL_HALF_ROPE):
@@ -88,13 +91,23 @@ def _rotary(forward: Any, assumptions: Assumptions) -> Rotary | None:
     return None
 
 
+def _behind_hub_wrapper(helper: Any, module: torch.nn.Module, assumptions: Assumptions) -> Any:
+    """The function that the `kernels` package has wrapped in a module, or else the helper itself.
+
+    That package calls it until it gives one of its wrappers a ``forward`` from the hub.
+    """
+    if not isinstance(helper, torch.nn.Module) or not hasattr(helper, "kernel_layer_name"):
+        return helper
+    own = vars(module).get("_kernel_funcs", {})
+    assumptions.attribute(module, "_kernel_funcs")
+    assumptions.inlined += [helper, *(assumptions.read(own, key) for key in own)]
+    forward = assumptions.of_class(helper, "forward")
+    return inspect.getclosurevars(forward).nonlocals.get("func")
+
+
 def _call_helper(helper: Any, assumptions: Assumptions, refuse: Any, *operands: Any) -> Any:
-    if isinstance(helper, torch.nn.Module):  # as the `kernels` package makes it
-        return inlined(helper, assumptions, refuse)(*operands)
-    if not inspect.isfunction(helper):
-        refuse()
-    assumptions.follow(helper)
-    return helper(*operands)
+    is_followed = inspect.isfunction(helper) and assumptions.follow(helper)
+    return helper(*operands) if is_followed else refuse()
 
 
 def _times(activate: Callable[[Any], Any], order: int, *projected: Any) -> Any:
@@ -114,14 +127,17 @@ _GATES: tuple[tuple[Op, Op, Any, int], ...] = (  # each with its number of proje
 def _gated_mlp(module: torch.nn.Module, assumptions: Assumptions) -> GatedMLP | None:
     names = [key for key, child in module.named_children() if _has_weights(child)]
     for *projections, down in itertools.permutations(names) if len(names) in (2, 3) else ():
-        code = functools.partial(_call_mlp, module, projections, down, assumptions)
+        calls: list[tuple[str, Any]] = []
+        code = functools.partial(_call_mlp, module, projections, down, assumptions, calls)
         formula, _ = _formula(code, len(projections))
         for (op, linear_op, activate, count), order in itertools.product(_GATES, (1, -1)):
             if formula is None or count != len(projections):
                 continue
             expression = functools.partial(_times, activate, order)
             if formula == _formula_of(expression, count) and _gives_bits_of(op, code):
-                return GatedMLP(op, linear_op, tuple(projections), down)
+                return GatedMLP(
+                    op, linear_op, tuple(projections), down, calls[0][0] != projections[0]
+                )
     return None
 
 
@@ -134,17 +150,21 @@ def _call_mlp(
     projections: Sequence[str],
     down: str,
     assumptions: Assumptions,
+    calls: list[tuple[str, Any]],
     refuse: Any,
     *projected: Any,
 ) -> Any:
-    """What the MLP gives its last projection, if each of the others takes its input once."""
+    """What the MLP gives its last projection, if each of the others takes its input once.
+
+    ``calls`` receives each projection's name and argument, in order.
+    """
     first = projected[0]
     x, result = (
         (Symbol(first.recorder, "x"), Symbol(first.recorder, "result"))
         if isinstance(first, Symbol)
         else (first.clone(), first.clone())
     )
-    calls: list[tuple[str, Any]] = []
+    calls.clear()
 
     def project(name: str, answer: Any, argument: Any) -> Any:
         calls.append((name, argument))

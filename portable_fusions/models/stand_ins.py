@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
+import itertools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +18,11 @@ from portable_fusions.models.symbols import CONSTANTS
 _ABSENT = object()
 
 
-def global_names(code: types.CodeType) -> Iterator[str]:
-    """Every name that the code may look up in its globals, among others."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from global_names(constant)
+@functools.lru_cache(maxsize=256)
+def global_names(code: types.CodeType) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = (global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return tuple(dict.fromkeys(itertools.chain(names, *inner)))
 
 
 class Assumptions:
@@ -33,6 +35,7 @@ class Assumptions:
         self.inlined: list[torch.nn.Module] = []
         self._root, self._kind = id(module), type(module)
         self._own: dict[str, Any] = {}  # no reference to the module, which refers to this
+        self._followed: dict[types.FunctionType, bool] = {}
         self._others: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
 
     def hold(self, module: torch.nn.Module) -> bool:
@@ -63,21 +66,35 @@ class Assumptions:
         value = next((value for value in values if value is not _ABSENT), _ABSENT)
         return types.MethodType(value, module) if isinstance(value, types.FunctionType) else value
 
-    def follow(self, function: Any, *, into_helpers: bool = True) -> None:
-        """Note the globals that a function reads, and those of the helpers beside it."""
-        if not isinstance(function, types.FunctionType):
-            return
-        namespace, helpers = function.__globals__, []
-        for key in global_names(function.__code__):
-            if key in namespace and (id(namespace), key) not in self._others:
-                helpers.append(self.read(namespace, key))
-        if into_helpers:
-            for helper in helpers:
-                if getattr(helper, "__globals__", None) is namespace:
-                    self.follow(helper)
-            for cell in function.__closure__ or ():
-                if cell.cell_contents is not function:
-                    self.follow(cell.cell_contents)
+    def read_globals(self, function: types.FunctionType) -> list[Any]:
+        namespace = function.__globals__
+        values = [self.read(namespace, key) for key in global_names(function.__code__)]
+        return [value for value in values if value is not _ABSENT]
+
+    def follow(self, value: Any) -> bool:
+        """Note what a function may call, and say whether it all keeps to torch and to constants.
+
+        Anything else could have an effect, or an answer that changes, and is not even run.
+        """
+        if isinstance(value, functools.partial):
+            return all(map(self.follow, (value.func, *value.args, *value.keywords.values())))
+        home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+        is_code = inspect.ismodule(value) or inspect.isroutine(value)
+        if is_code and str(home).partition(".")[0] in ("torch", "math"):
+            return not _asks_for_state([value.__name__])
+        if not isinstance(value, types.FunctionType):
+            return type(value) in CONSTANTS or isinstance(value, type)
+        if value not in self._followed:
+            self._followed[value] = True  # for a function that calls itself
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            self._followed[value] = not _asks_for_state(value.__code__.co_names) and all(
+                map(self.follow, (*self.read_globals(value), *cells))
+            )
+        return self._followed[value]
+
+
+def _asks_for_state(names: Iterable[str]) -> bool:
+    return any("autocast" in name or name.endswith("_enabled") for name in names)
 
 
 class StandIn:
@@ -113,23 +130,16 @@ class StandIn:
         if key in given:
             return given[key]
         if key in compat.children(module):
-            return inlined(assumptions.read(compat.children(module), key), assumptions, refuse)
+            child = assumptions.read(compat.children(module), key)  # such as an activation
+            if child not in assumptions.inlined:
+                assumptions.inlined.append(child)
+            return StandIn(child, {}, assumptions, refuse)
         value = assumptions.attribute(module, key)
         if isinstance(value, types.MethodType) and key not in vars(module):
             return self._bound(value)
-        functions = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
-        if type(value) not in (*CONSTANTS, *functions):
-            refuse()
-        assumptions.follow(value)
-        return value
+        return value if assumptions.follow(value) else refuse()
 
     def _bound(self, method: types.MethodType) -> Any:
-        self._standing_in[2].follow(method.__func__)
-        return types.MethodType(method.__func__, self)
-
-
-def inlined(module: torch.nn.Module, assumptions: Assumptions, refuse: Callable[[], Any]) -> Any:
-    """A stand-in for a module without weights, such as an activation."""
-    if module not in assumptions.inlined:
-        assumptions.inlined.append(module)
-    return StandIn(module, {}, assumptions, refuse)
+        *_, assumptions, refuse = self._standing_in
+        function = method.__func__
+        return types.MethodType(function, self) if assumptions.follow(function) else refuse()

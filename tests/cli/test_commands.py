@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import sys
 
@@ -7,6 +8,7 @@ import torch
 from portable_fusions import device as devices
 from portable_fusions import modes
 from portable_fusions.cli import bench, cold, info, loading, timing, verify, workload
+from portable_fusions.ops.linear import LINEAR_SWIGLU
 
 QUICK = ("--rounds=1", "--steps=2", "--size=32")
 
@@ -48,6 +50,14 @@ def test_verify_fails_on_a_wrong_kernel(run, use_ladders):
 
     use_ladders(gated_residual=(planted.gated_residual("missing rounding"),))
     assert "2 of 3 checks FAILED" in run("verify", status=1)
+
+
+@pytest.mark.usefixtures("short_verify", "device")
+def test_verify_tells_wrong_products_from_another_order(run, monkeypatch):
+    op = dataclasses.replace(LINEAR_SWIGLU, eager=lambda *args: LINEAR_SWIGLU.eager(*args) * 0.5)
+    monkeypatch.setattr(verify, "OPS", [op])
+    checks = run("verify", "--json", status=1)["checks"]
+    assert "has an error of" in checks[0]["fault"]
 
 
 @pytest.mark.usefixtures("device")
@@ -194,6 +204,7 @@ def test_a_folder_without_a_transformer_is_bad_usage(config, run, tmp_path):
         (["bench", "relu"], "rms_norm_rope"),
         (["bench", "--width=3"], "a multiple of 2"),
         (["bench", "--weights=64"], "N x K"),
+        (["bench", "swiglu", "--rows=2"], "linear_swiglu"),
         (["info", "--device=tpu"], "valid devices"),
         (["verify", "--device=cuda:99"], "cpu"),
         (["benchmark"], "verify"),

@@ -106,6 +106,7 @@ def test_a_damaged_checkpoint_is_bad_usage(run, folder):
     [
         (["llama-tiny", "--size=64"], "--size is for diffusion models"),
         (["flux2-tiny", "--tokens-in=4"], "--tokens-in is for language models"),
+        (["nobody/nothing", "--batches=2"], "Cannot load"),
         (["llama-tiny", "--tokens-out=1"], "from 2 up"),
         (["llama-tiny", "--tokens-in=9999"], "takes 2048 tokens in all"),
     ],

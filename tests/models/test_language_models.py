@@ -1,8 +1,12 @@
 """``patch`` on each supported family of transformers' language models, at a tiny size."""
 
 import copy
+import gc
 import io
+import types
+import weakref
 
+import accelerate
 import pytest
 import torch
 
@@ -109,6 +113,28 @@ def test_a_copy_uses_its_own_weights_and_a_pickle_is_unpatched(build):
     assert_identical(logits(model), original)
 
 
+def test_a_model_that_its_own_hook_refers_to_is_freed(build):
+    model = pf.patch(build(blocks=1))
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj.register_forward_hook(lambda *args, owner=model: None)
+    logits(model)
+    alive = weakref.ref(mlp)
+    del model, mlp
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_leaves_fuse_under_offloading(patch_first, build, device):
+    model, tokens = build(blocks=1), torch.arange(3, device=device)[None]
+    expected = model(tokens).logits
+    pf.patch(accelerate.cpu_offload(pf.patch(model) if patch_first else model, device))
+    assert_identical(model(tokens).logits, expected)
+    assert_identical(copy.deepcopy(model)(tokens).logits, expected)
+    assert_identical(pf.unpatch(copy.deepcopy(model))(tokens).logits, expected)
+    assert fused_calls(model) == {"llama_rms_norm": 3, "half_rope": 1, "swiglu": 1}
+
+
 class Adapted(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x) + x[..., :1]
@@ -187,6 +213,17 @@ def test_a_change_after_the_first_call_is_followed(change, reason, build, monkey
     assert_identical(logits(model), logits(reference))
     assert not torch.equal(logits(reference), before)
     assert reason in reasons(model) if reason else not reasons(model)
+
+
+def test_a_rotary_kernel_from_the_hub_is_still_called(build):
+    model, reference = pf.patch(build(blocks=1)), build(blocks=1)
+    if not hasattr(model.model.layers[0].self_attn, "_kernel_funcs"):
+        pytest.skip("needs the kernels package")
+    for each in (model, reference):
+        [wrapper] = each.model.layers[0].self_attn._kernel_funcs.values()
+        wrapper.forward = types.MethodType(lambda self, q, k, cos, sin: (q, k), wrapper)
+    assert_identical(logits(model), logits(reference))
+    assert "half_rope" not in fused_calls(model)
 
 
 def test_training_gets_eagers_gradients(build):

@@ -1,5 +1,7 @@
 """A module is patched for what it computes, and a look-alike with other arithmetic is not."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,8 @@ def test_names_do_not_matter(kind, compute, op, randn):
         (norm, lambda m, x: x if x.is_cuda else llama(m, x)),
         (norm, lambda m, x: llama(m, x) if torch.rand(()) < 2 else x),
         (norm, lambda m, x: (llama(m, x), x.mul_(2))[0]),
+        (norm, lambda m, x: x if torch.is_autocast_enabled("cpu") else llama(m, x)),
+        (norm, lambda m, x: llama(m, x) if random.random() < 2 else x),
         (norm, catching),
         (norm, counting),
         (mlp, lambda m, x: m.w2(F.gelu(m.w1(x)) * m.w3(x))),
@@ -99,11 +103,33 @@ def test_names_do_not_matter(kind, compute, op, randn):
 )
 def test_a_look_alike_is_left_alone(kind, compute):
     module = kind(compute)
-    state, attributes = torch.get_rng_state(), set(vars(module))
+    state, pythons, attributes = torch.get_rng_state(), random.getstate(), set(vars(module))
     with pytest.warns(RuntimeWarning, match="nothing to patch"):
         pf.patch(module)
     assert set(vars(module)) == attributes
     assert torch.equal(torch.get_rng_state(), state)
+    assert random.getstate() == pythons
+
+
+def test_projections_are_called_in_the_modules_order(randn):
+    x, order = randn(2, 64), []
+    module = mlp(lambda m, x: m.w1(m.w2(x) * F.silu(m.w3(x)))).to(x).requires_grad_(False)
+    for name, child in module.named_children():
+        child.register_forward_hook(lambda *args, name=name: order.append(name))
+    expected = module(x)
+    assert_identical(pf.patch(module)(x), expected)
+    assert (order, pf.report(module).to_dict()["fused"]) == (["w2", "w3", "w1"] * 2, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_neighbours_and_fx_tracing(randn):
+    x = randn(2, 64)
+    model = torch.nn.Sequential(norm(llama), torch.jit.script(torch.nn.SiLU())).to(x)
+    expected = model(x)
+    with torch.no_grad():
+        assert_identical(pf.patch(model)(x), expected)
+    assert pf.report(model).to_dict()["fused"] == 1
+    assert_identical(torch.fx.symbolic_trace(model[:1])(x), model[0](x))
 
 
 def test_a_flag_is_followed(randn):

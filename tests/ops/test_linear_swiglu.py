@@ -37,7 +37,7 @@ def unmatched(device, request):
     if device.type != "cpu":
         return 1, 1001, 1024  # cuBLAS takes a matrix-vector kernel
     request.getfixturevalue("blas_span")(40)
-    return 1, 24, 256
+    return 1, 72, 256
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -73,13 +73,19 @@ def test_real_shapes_at_every_row_count(weight, operands, device):
 @pytest.mark.parametrize(("span", "slices"), [(192, 2), (128, 3), (64, 6)])
 def test_mirrors_a_blas_that_splits_k(span, slices, blas_span, operands):
     blas_span(span)
-    reason = assert_fused(pf.linear_swiglu, *operands(2, 24, 360), kernel="one_launch")
+    reason = assert_fused(pf.linear_swiglu, *operands(2, 40, 360), kernel="one_launch")
     assert f"in {slices} slices" in reason
 
 
 def test_an_unmatched_order_leaves_the_projections_to_the_blas(unmatched, operands):
     reason = assert_fused(pf.linear_swiglu, *operands(*unmatched), kernel="after_blas")
     assert "cannot mirror" in reason
+
+
+def test_a_few_results_do_not_pass_for_a_match(operands):
+    assert "cannot show" in assert_fused(
+        pf.linear_swiglu, *operands(1, 2, 384), kernel="after_blas"
+    )
 
 
 def test_zero_weights_do_not_pass_for_a_match(unmatched, operands):
