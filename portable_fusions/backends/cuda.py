@@ -19,7 +19,6 @@ ROWWISE = Tuning(block=1, warps=4, round_by_bits=False)
 TILINGS = (Tiling(math.inf, columns=32, step=128, warps=4, stages=4),)  # 80 KiB of shared memory
 # A narrow result has fewer programs than the GPU has multiprocessors, so each must load more.
 HOPPER_TILINGS = (
-    Tiling(2048, columns=8, step=256, warps=1, stages=4, overlap=True),
     Tiling(4224, columns=32, step=128, warps=4, stages=6, overlap=True),
     Tiling(math.inf, columns=32, step=128, warps=4, stages=4, overlap=True),
 )

@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tokens-in", type=whole_number(1), metavar="N", help="the longest prompt's (128; tiny: 8)"
     )
-    add("--tokens-out", type=whole_number(2), metavar="N", help="to generate (64; tiny: 4)")
+    add("--tokens-out", type=whole_number(1), metavar="N", help="to generate (64; tiny: 4)")
+    add("--no-cudnn", action="store_true", help="keep attention off cuDNN, whose bits can vary")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -110,13 +111,20 @@ def show(document: dict[str, Any], console: Console) -> None:
 
 def _verdict(document: dict[str, Any]) -> str:
     counts = document["report"]
+    batches = document.get("batches", [])
+    if not all(batch["eager"]["repeatable"] for batch in batches):
+        advice = "" if document["no_cudnn"] else " cuDNN's attention can do that: try --no-cudnn."
+        return f"FAILED: eager's own output varies from run to run.{advice}"
     if not document["identical"]:
         return "FAILED: the outputs differ."
     if not document["finite"]:
         return "FAILED: eager's own output is not finite, so equal hashes prove little."
     if not counts["fused"]:
         return "Identical, but nothing was fused: both ran the original code. The table says why."
-    doing = f" decoding at batch {document['batches'][0]['batch']}" if "batches" in document else ""
+    doing = ""
+    if batches:
+        phase = "decoding" if batches[0]["decode_speedup"] else "prefill"
+        doing = f" in {phase} at batch {batches[0]['batch']}"
     return (
         f"Identical, and {document['speedup']:.3f}x eager's speed{doing}, "
         f"with {counts['fused']} fused calls and {counts['eager']} fallbacks."

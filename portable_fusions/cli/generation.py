@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import statistics
 import time
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from portable_fusions import bits, modes, patch, report
 from portable_fusions.cli import common, display, loading, race
@@ -17,8 +19,9 @@ from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError
 from portable_fusions.cli.presets import LANGUAGE_PRESETS
 from portable_fusions.device import Device
 
-OPTIONS = ("batches", "tokens_in", "tokens_out")
+OPTIONS = ("batches", "tokens_in", "tokens_out", "no_cudnn")
 _CONTENDERS = ("eager", "patched")
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Generated(NamedTuple):
@@ -68,7 +71,8 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
     tokens_in = arguments.tokens_in or (8 if tiny else 128)
     tokens_out = arguments.tokens_out or (4 if tiny else 64)
     advice = f"{where} has too little free memory for {name}: try fewer --blocks or --tokens-in"
-    with common.memory_advice(advice), modes.mode(mode):
+    attention = sdpa_kernel(_NOT_CUDNN) if arguments.no_cudnn else contextlib.nullcontext()
+    with common.memory_advice(advice), modes.mode(mode), attention:
         for _ in display.progress([name], f"Preparing {name} on {where}"):
             dtype, seed = DTYPES_BY_NAME[arguments.dtype], arguments.seed
             model = loading.build_language_model(name, where, dtype, seed, arguments.blocks)
@@ -83,9 +87,10 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
     return {
         "tokens_in": tokens_in,
         "tokens_out": tokens_out,
+        "no_cudnn": arguments.no_cudnn,
         **{key: all(batch[key] for batch in batches) for key in ("identical", "finite")},
         "batches": batches,
-        "speedup": batches[0]["decode_speedup"],
+        "speedup": batches[0]["decode_speedup"] or batches[0]["prefill_speedup"],
         "report": report(models["patched"]).to_dict(),
     }
 
@@ -121,7 +126,7 @@ def _race(
         "eager": eager,
         "patched": patched,
         "prefill_speedup": eager["prefill_ms"] / patched["prefill_ms"],
-        "decode_speedup": eager["token_ms"] / patched["token_ms"],
+        "decode_speedup": eager["token_ms"] / patched["token_ms"] if count > 1 else None,
     }
 
 
@@ -130,7 +135,8 @@ def _summary(runs: list[race.Run], eager: Digest) -> dict[str, Any]:
     worst: Digest = max((run.result for run in runs), key=lambda made: made.differing_share)
     prefill_ms = [run.result.prefill_seconds * 1e3 for run in timed]
     later_tokens = eager.tokens.shape[1] - 1
-    token_ms = [(run.seconds - run.result.prefill_seconds) * 1e3 / later_tokens for run in timed]
+    decode_ms = [(run.seconds - run.result.prefill_seconds) * 1e3 for run in timed]
+    token_ms = [each / later_tokens for each in decode_ms] if later_tokens else []
     return {
         "changes": _changes(eager.tokens.tolist(), worst.tokens.tolist()),
         "tokens_sha256": race.sha256(worst.tokens),
@@ -138,7 +144,7 @@ def _summary(runs: list[race.Run], eager: Digest) -> dict[str, Any]:
         "repeatable": len({run.result.logits_sha256 for run in runs}) == 1,
         "differing_share": worst.differing_share,
         "prefill_ms": statistics.median(prefill_ms),
-        "token_ms": statistics.median(token_ms),
+        "token_ms": statistics.median(token_ms) if token_ms else None,
         "token_ms_by_run": token_ms,
         "first_call_s": first.seconds,
         **race.peaks(runs),
@@ -160,7 +166,8 @@ def show(document: dict[str, Any], console: Console) -> None:
     title = "{tokens_in} tokens in, {tokens_out} out{0}, {dtype}, mode {mode}"
     console.print(title.format(layers, **document))
     for batch in document["batches"]:
-        title = "\nBatch {batch}: prefill {prefill_speedup:.3f}x, decoding {decode_speedup:.3f}x"
+        title = "\nBatch {batch}: prefill {prefill_speedup:.3f}x"
+        title += ", decoding {decode_speedup:.3f}x" if batch["decode_speedup"] else ""
         console.print(title.format(**batch), style="bold")
         for label in _CONTENDERS:
             run = batch[label]
@@ -173,7 +180,9 @@ def show(document: dict[str, Any], console: Console) -> None:
 
 
 def _facts(run: dict[str, Any]) -> list[str]:
-    facts = [f"prefill {run['prefill_ms']:.2f} ms", f"{run['token_ms']:.2f} ms per token"]
+    facts = [f"prefill {run['prefill_ms']:.2f} ms"]
+    if run["token_ms"]:
+        facts.append(f"{run['token_ms']:.2f} ms per token")
     facts.append(f"first call {run['first_call_s']:.1f} s")
     if run["peak_bytes"]:
         facts.append(f"peak memory {run['peak_bytes'] / 2**20:,.0f} MiB")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
+import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc
 
@@ -33,7 +34,7 @@ _BLAS_STEP = 64  # cuBLAS ends a slice of K on a multiple of this
 class Tiling:
     """For N ``up_to`` this: a program's ``columns`` of the result, and its ``step`` along K.
 
-    With ``overlap``, which needs sm90, a launch starts while the kernel before it is ending.
+    With ``overlap``, which needs sm90, it starts on its weights while the kernel before is ending.
     """
 
     up_to: float
@@ -42,6 +43,13 @@ class Tiling:
     warps: int
     stages: int
     overlap: bool = False
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Into L2, which is coherent, so the kernel before may still be writing there. NVIDIA only."""
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 # fmt: off
@@ -58,9 +66,6 @@ def linear_glu(
     """
     DTYPE: tl.constexpr = out.dtype.element_ty
     VECTORS: tl.constexpr = WIDTH // VECTOR
-    if OVERLAP:
-        gdc.gdc_wait()
-        gdc.gdc_launch_dependents()
     # One tile holds both weights, row by row in turn. Rows beyond the last repeat it.
     line = tl.arange(0, 2 * BLOCK)
     column = tl.minimum(tl.program_id(0) * BLOCK + line // 2, columns - 1)
@@ -72,6 +77,9 @@ def linear_glu(
     row = tl.arange(0, 16)
     xs = seek(x, 0, VECTORS, (row, row, 0), VECTOR)
 
+    if OVERLAP:
+        prefetch(weights + tl.minimum(tl.arange(0, 4) * 64, WIDTH - 1)[None, :])
+        gdc.gdc_wait()
     total = tl.zeros((2 * BLOCK, 16), tl.float32)
     for first in range(0, VECTORS, span):
         end = tl.minimum(first + span, VECTORS) * VECTOR
@@ -83,6 +91,8 @@ def linear_glu(
             part = tl.dot(tile, tl.trans(inputs), part)
         total += part
 
+    if OVERLAP:  # measured slower at the start
+        gdc.gdc_launch_dependents()
     gates, ups = tl.split(tl.reshape(tl.trans(rounded(total, DTYPE, BY_BITS)), (16, BLOCK, 2)))
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     result = activated_times(gates, ups, DTYPE, BY_BITS, ACT)

@@ -55,6 +55,24 @@ def test_changed_output_is_shown_and_fails(run, monkeypatch):
     assert "FAILED: the outputs differ" in output
 
 
+def test_an_eager_that_varies_is_named_as_the_cause(run, monkeypatch):
+    def noisy(query, *args, **kwargs):
+        return query + torch.rand_like(query) * torch.backends.cuda.cudnn_sdp_enabled()
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noisy)
+    argv = ("compare", "llama-tiny", "--device=cpu", "--batches=1", *QUICK)
+    assert "eager's own output varies" in run(*argv, status=1)
+    assert "Identical" in run(*argv, "--no-cudnn")
+
+
+def test_one_token_is_prefill_alone(run):
+    argv = ("compare", "llama-tiny", "--device=cpu", "--batches=1", *QUICK, "--tokens-out=1")
+    document = run(*argv, "--json")
+    [batch] = document["batches"]
+    assert (batch["decode_speedup"], document["speedup"]) == (None, batch["prefill_speedup"])
+    assert "per token" not in run(*argv)
+
+
 def test_approximate_shows_its_error(run, device, checks, monkeypatch):
     if device.type != "cpu":
         pytest.skip("needs the simulated BLAS")
@@ -107,7 +125,7 @@ def test_a_damaged_checkpoint_is_bad_usage(run, folder):
         (["llama-tiny", "--size=64"], "--size is for diffusion models"),
         (["flux2-tiny", "--tokens-in=4"], "--tokens-in is for language models"),
         (["nobody/nothing", "--batches=2"], "Cannot load"),
-        (["llama-tiny", "--tokens-out=1"], "from 2 up"),
+        (["llama-tiny", "--tokens-out=0"], "from 1 up"),
         (["llama-tiny", "--tokens-in=9999"], "takes 2048 tokens in all"),
     ],
 )

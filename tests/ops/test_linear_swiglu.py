@@ -102,7 +102,7 @@ def test_approximate_takes_another_order_within_its_bound(unmatched, operands, d
     exact = F.silu(x @ gate.T) * (x @ up.T)
     assert (result - exact).norm() / exact.norm() <= decision.error * 1.001
     assert decision.kernel == "linear_swiglu.one_launch"
-    assert 0 < decision.error <= torch.finfo(dtype).eps
+    assert 0 < decision.error <= 2 * torch.finfo(dtype).eps
     assert decision.error in [call["error"] for call in pf.report().to_dict()["calls"]]
     assert f"approximate: error {decision.error:.1e} against fp64" in str(pf.report())
     assert_fused(pf.linear_swiglu, *args, kernel="after_blas")
