@@ -99,9 +99,4 @@ def _facts(run: dict[str, Any], *, cold: bool) -> list[str]:
     facts = [f"{run['step_ms']:.2f} ms per step"]
     if run["other_kernel_ms"]:
         facts.append(f"{run['other_kernel_ms']:.2f} ms in kernels outside matmul and attention")
-    facts.append(f"{'cold ' if cold else ''}first call {run['first_call_s']:.1f} s")
-    if run["peak_bytes"]:
-        facts.append(f"peak memory {run['peak_bytes'] / 2**20:,.0f} MiB")
-    if run["differing_share"]:
-        facts.append(f"{run['differing_share']:.1%} of outputs differ")
-    return facts
+    return facts + race.describe(run, "outputs", cold=cold)

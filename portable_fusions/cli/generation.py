@@ -183,9 +183,5 @@ def _facts(run: dict[str, Any]) -> list[str]:
     facts = [f"prefill {run['prefill_ms']:.2f} ms"]
     if run["token_ms"]:
         facts.append(f"{run['token_ms']:.2f} ms per token")
-    facts.append(f"first call {run['first_call_s']:.1f} s")
-    if run["peak_bytes"]:
-        facts.append(f"peak memory {run['peak_bytes'] / 2**20:,.0f} MiB")
-    if run["differing_share"]:
-        facts.append(f"{run['differing_share']:.2%} of logits differ")
+    facts += race.describe(run, "logits")
     return facts if run["repeatable"] else [*facts, "varies from run to run"]

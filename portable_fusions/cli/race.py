@@ -67,3 +67,13 @@ def peaks(runs: list[Run]) -> dict[str, int | None]:
         "first_call_peak_bytes": first.peak_bytes,
         "peak_bytes": max(run.peak_bytes or 0 for run in timed) or None,
     }
+
+
+def describe(run: dict[str, Any], outputs: str, *, cold: bool = False) -> list[str]:
+    """What any contender's summary says of its first call, its memory and its outputs."""
+    facts = [f"{'cold ' if cold else ''}first call {run['first_call_s']:.1f} s"]
+    if run["peak_bytes"]:
+        facts.append(f"peak memory {run['peak_bytes'] / 2**20:,.0f} MiB")
+    if share := run["differing_share"]:
+        facts.append(f"{100 * share:.3g}% of {outputs} differ")
+    return facts

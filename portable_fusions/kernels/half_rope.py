@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
+from portable_fusions.kernels.rowwise import places
 from portable_fusions.layout import NOT_DENSE, WIDEST_ACCESS
 from portable_fusions.spec import Call, Kernel, Launch, Unsupported
 
@@ -23,11 +24,8 @@ def turn(
     """Turn BLOCK heads, counted token by token. Any beyond the last repeat it."""
     out, out_batch, out_head, out_row, x, x_batch, x_head, x_row = operands
     DTYPE: tl.constexpr = out.dtype.element_ty
-    line = tl.minimum(program * BLOCK + tl.arange(0, BLOCK), tokens * heads - 1).to(tl.uint32)
-    token = line // heads.to(tl.uint32)
-    batch = token // length.to(tl.uint32)
-    row = token - batch * length.to(tl.uint32)
-    head = (line - token * heads.to(tl.uint32)).to(tl.int64)
+    line = tl.minimum(program * BLOCK + tl.arange(0, BLOCK), tokens * heads - 1)
+    batch, row, head = places(line, length, heads)
     out = seek(out, out_batch, out_row, (batch, row, head * out_head), VECTOR)
     x = seek(x, x_batch, x_row, (batch, row, head * x_head), VECTOR)
 

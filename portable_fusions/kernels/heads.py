@@ -15,7 +15,13 @@ import triton
 import triton.language as tl
 
 from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
-from portable_fusions.kernels.rowwise import NO_STATISTICS, check_groups_of_four, lines, rsqrt
+from portable_fusions.kernels.rowwise import (
+    NO_STATISTICS,
+    check_groups_of_four,
+    lines,
+    places,
+    rsqrt,
+)
 from portable_fusions.kernels.squares import (
     NARROW,
     as_fused_norm,
@@ -95,10 +101,7 @@ def norm_and_turn(
     """
     DTYPE: tl.constexpr = out.dtype.element_ty
     line = lines(total, BLOCK)
-    token = line.to(tl.uint32) // heads.to(tl.uint32)
-    batch = token // rows.to(tl.uint32)
-    row = token - batch * rows.to(tl.uint32)
-    head = (line.to(tl.uint32) - token * heads.to(tl.uint32)).to(tl.int64)
+    batch, row, head = places(line, rows, heads)
     at = tl.arange(0, PADDED)[None, :]
     inside = at < WIDTH
 

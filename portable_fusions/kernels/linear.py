@@ -8,7 +8,6 @@ from typing import Any
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc
 
 from portable_fusions.kernels import pointwise
 from portable_fusions.kernels.common import Tuning, as_int32, entry_point, rounded, seek
@@ -46,10 +45,9 @@ class Tiling:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Into L2, which is coherent, so the kernel before may still be writing there. NVIDIA only."""
-    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(code, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+def sm90(CODE: tl.constexpr, pointers: tl.tensor) -> None:
+    """One PTX instruction, which may read $1. Triton 3.4's own calls for overlapping are broken."""
+    tl.inline_asm_elementwise(CODE + " // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 # fmt: off
@@ -74,12 +72,14 @@ def linear_glu(
         seek(gate, 0, VECTORS, (line, column, 0), VECTOR),
         seek(up, 0, VECTORS, (line, up_start + column, 0), VECTOR),
     )
+    weights = tl.multiple_of(weights, (2 * VECTOR, 2 * VECTOR))  # Triton 3.8 forgets it in a where
     row = tl.arange(0, 16)
     xs = seek(x, 0, VECTORS, (row, row, 0), VECTOR)
 
-    if OVERLAP:
-        prefetch(weights + tl.minimum(tl.arange(0, 4) * 64, WIDTH - 1)[None, :])
-        gdc.gdc_wait()
+    if OVERLAP:  # L2 is coherent, so the kernel before may still be writing what is prefetched
+        lines = tl.minimum(tl.arange(0, 4) * 64, WIDTH - 1)[None, :]
+        sm90("prefetch.global.L2 [$1];", weights + lines)
+        sm90("griddepcontrol.wait;", out)
     total = tl.zeros((2 * BLOCK, 16), tl.float32)
     for first in range(0, VECTORS, span):
         end = tl.minimum(first + span, VECTORS) * VECTOR
@@ -92,7 +92,7 @@ def linear_glu(
         total += part
 
     if OVERLAP:  # measured slower at the start
-        gdc.gdc_launch_dependents()
+        sm90("griddepcontrol.launch_dependents;", out)
     gates, ups = tl.split(tl.reshape(tl.trans(rounded(total, DTYPE, BY_BITS)), (16, BLOCK, 2)))
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     result = activated_times(gates, ups, DTYPE, BY_BITS, ACT)

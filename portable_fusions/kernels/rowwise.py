@@ -30,6 +30,15 @@ def lines(total: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def places(line: tl.tensor, rows: tl.tensor, heads: tl.tensor) -> tl.tuple:
+    """Each line's batch, row and head, where lines go through a row's heads first."""
+    token = line.to(tl.uint32) // heads.to(tl.uint32)
+    batch = token // rows.to(tl.uint32)
+    head = (line.to(tl.uint32) - token * heads.to(tl.uint32)).to(tl.int64)
+    return batch, token - batch * rows.to(tl.uint32), head
+
+
+@triton.jit
 def quarters(tile: tl.tensor) -> tl.tuple:
     """Each row's first, second, third and fourth of every four elements: one eager thread's."""
     even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 4, 2, 2)))

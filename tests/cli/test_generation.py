@@ -82,15 +82,12 @@ def test_approximate_shows_its_error(run, device, checks, monkeypatch):
 
 
 def test_loads_a_folder_and_ignores_its_sampling_and_stopping(run, folder):
+    argv = ("compare", str(folder), "--device=cpu", "--batches=2", "--json", *QUICK)
+    plain = run(*argv)
     settings = {"do_sample": True, "temperature": 5.0, "eos_token_id": list(range(256))}
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    from_folder, preset = (
-        run("compare", name, "--device=cpu", "--batches=2", "--json", "--tokens-in=8", *QUICK)
-        for name in (str(folder), "qwen3-tiny")
-    )
-    assert (from_folder["random_weights"], preset["random_weights"]) == (False, True)
-    digests = {each["batches"][0]["eager"]["logits_sha256"] for each in (from_folder, preset)}
-    assert len(digests) == 1
+    digests = {each["batches"][0]["eager"]["logits_sha256"] for each in (plain, run(*argv))}
+    assert (plain["random_weights"], len(digests)) == (False, 1)
 
 
 def test_loads_a_checkpoint_by_hub_id(monkeypatch):

@@ -45,7 +45,8 @@ def test_the_same_chains_match_at_every_size_and_the_third_costs_nothing(
     costs = []
     for report in run(name, device, "bfloat16", sizes=(64, 96, 32, 80)):
         assert [block["chains"] for block in report["blocks"]] == CHAINS[name]
-        costs.append((len(traces), len(checks)))
+        binaries = {signature._replace(facts=()) for signature in checks}
+        costs.append((len(traces), len(binaries)))
     assert costs[1] == costs[2] == costs[3]
 
 

@@ -245,6 +245,7 @@ def test_off_is_unfused(build):
 
 def test_under_torch_compile_it_is_the_original(build):
     model = build(blocks=1)
+    model.config.use_cache = False  # torch 2.8 cannot trace the making of a cache
     tokens = generation.prompts(model, 1, 4, seed=0)["input_ids"]
     with torch.no_grad():
         expected = torch.compile(model, backend="eager", fullgraph=True)(tokens).logits
