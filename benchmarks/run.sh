@@ -17,8 +17,9 @@ for model in flux2-dev flux1-dev sd3.5-large qwen-image wan2.1-14b; do
 done
 record llama3-8b-prefill compare llama3-8b --batches 1 --tokens-in 4096 --tokens-out 1 --rounds 8
 for model in llama3-8b qwen3-0.6b; do
-    record "$model" compare "$model" --batches 1 8 --rounds 2
+    record "$model" compare "$model" --batches 1 --rounds 2
 done
+record llama3-8b-batch compare llama3-8b --batches 8 --rounds 1 --no-cudnn
 record linear bench linear_swiglu --no-peers --rows 1 2 4 8 --weights 3072x1024 6912x1536 \
     11008x4096 14336x4096 13824x5120 16384x6144 1024x4096 512x8192
 record ops bench

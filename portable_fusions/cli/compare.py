@@ -112,9 +112,10 @@ def show(document: dict[str, Any], console: Console) -> None:
 def _verdict(document: dict[str, Any]) -> str:
     counts = document["report"]
     batches = document.get("batches", [])
-    if not all(batch["eager"]["repeatable"] for batch in batches):
-        advice = "" if document["no_cudnn"] else " cuDNN's attention can do that: try --no-cudnn."
-        return f"FAILED: eager's own output varies from run to run.{advice}"
+    for label, whose in (("eager", "eager's own"), ("patched", "the patched model's")):
+        if not all(batch[label]["repeatable"] for batch in batches):
+            advice = "" if document["no_cudnn"] else " cuDNN's attention can: try --no-cudnn."
+            return f"FAILED: {whose} output varies from run to run.{advice}"
     if not document["identical"]:
         return "FAILED: the outputs differ."
     if not document["finite"]:

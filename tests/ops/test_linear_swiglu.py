@@ -143,12 +143,12 @@ def test_a_slower_kernel_is_refused_and_timed_once(name, operands, checks, monke
     assert ("0.90x eager's speed" in reason, len(timed)) == (True, 1)
 
 
-def test_the_speedup_is_eagers_time_over_the_kernels(monkeypatch):
+def test_the_speedup_leaves_out_the_gaps_between_eagers_kernels(monkeypatch):
     clock, cpu = [0.0], devices.of(torch.device("cpu"))
     monkeypatch.setattr(devices.time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(products, "_CACHE_BYTES", 64)
-    eager, fused = (lambda step=step: clock.insert(0, clock[0] + step) for step in (3, 2))
-    assert measure_speedup(cpu, eager, fused) == 1.5
+    eager, fused = (lambda step=step: clock.insert(0, clock[0] + step) for step in (35e-6, 20e-6))
+    assert measure_speedup(cpu, eager, fused) == pytest.approx(1.5)
 
 
 def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatch):
