@@ -1,5 +1,6 @@
 """Redraws the tables and the chart of docs/performance.md from the records. Needs matplotlib."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 KLEIN = ("flux2-klein-4b-1024", "flux2-klein-4b-512")
 OTHERS = ("flux2-dev", "flux1-dev", "sd3.5-large", "qwen-image", "wan2.1-14b")
+LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b")
 CONTENDERS = ("eager", "patched", "inductor")
 
 
@@ -64,6 +66,46 @@ def others_table() -> str:
     return table([*headers, "Largest chain left, by kind of block"], rows)
 
 
+def language_table() -> str:
+    def cell(batch: dict[str, Any], key: str) -> str:
+        eager, patched = batch["eager"][key], batch["patched"][key]
+        return f"{eager:.1f} / {patched:.1f} ({eager / patched:.2f})" if eager else ""
+
+    rows = [
+        [
+            f"`{run['model']}`" + (" `--no-cudnn`" if run["no_cudnn"] else ""),
+            str(batch["batch"]),
+            f"{run['tokens_in']:,} / {run['tokens_out']}",
+            cell(batch, "prefill_ms"),
+            cell(batch, "token_ms"),
+            " / ".join(f"{batch[label]['peak_bytes'] / 2**20:,.0f}" for label in CONTENDERS[:2]),
+            f"{batch['patched']['differing_share']:.0%}",
+        ]
+        for run in map(record, LANGUAGE)
+        for batch in run["batches"]
+    ]
+    headers = ["Preset", "Batch", "Tokens in / out", "Prefill, ms", "Each later token, ms"]
+    return table([*headers, "Peak memory, MiB", "Logits that differ"], rows)
+
+
+def linear_table() -> str:
+    rows = []
+    for weight, group in itertools.groupby(record("linear")["ops"], lambda row: row["weight"]):
+        runs = list(group)
+        times = [(run["eager"]["us"], run["fused"]["us"]) for run in runs]
+        rows.append(
+            [
+                "{:,} \N{MULTIPLICATION SIGN} {:,}".format(*weight),
+                *(f"{eager:.1f} / {fused:.1f} ({eager / fused:.2f})" for eager, fused in times),
+                f"{runs[0]['copy_us']:.1f}",
+                f"{runs[-1]['eager']['host_us']:.0f} / {runs[-1]['fused']['host_us']:.0f}",
+                str(sum(run["fused"]["differing"] for run in runs)),
+            ]
+        )
+    headers = ["Weight", "1 row", "2 rows", "4 rows", "8 rows", "Streaming the weights", "Host"]
+    return table([*headers, "Values that differ"], rows)
+
+
 def ops_table() -> str:
     def cell(result: dict[str, Any] | None, values: int) -> str:
         if result is None:
@@ -86,7 +128,8 @@ def ops_table() -> str:
 
 
 def with_tables(page: str) -> str:
-    for name, make in (("klein", klein_table), ("others", others_table), ("ops", ops_table)):
+    for make in (klein_table, others_table, language_table, linear_table, ops_table):
+        name = make.__name__.removesuffix("_table")
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{make()}\n", page)
     return page
 
