@@ -109,7 +109,7 @@ def test_a_copy_uses_its_own_weights_and_a_pickle_is_unpatched(build):
     assert b"portable_fusions" not in file.getvalue()
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert_identical(logits(twin), logits(loaded))
-    assert fused_calls(twin) == fused_calls(model)
+    assert fused_calls(twin) == fused_calls(model) != {}
     assert_identical(logits(model), original)
 
 

@@ -220,7 +220,9 @@ def test_a_replayed_chain_reads_what_the_kernel_before_it_wrote(operands, device
 
     results = []
     chain(pf.linear_swiglu)
-    replay = devices.of(device).replayable(lambda: results.append(chain(pf.linear_swiglu)))
+    with calls() as made:
+        replay = devices.of(device).replayable(lambda: results.append(chain(pf.linear_swiglu)))
+    assert {kernel for kernel, _ in made} == {"linear_swiglu.one_launch"}
     for _ in range(10):
         x.copy_(x.roll(1))
         replay()
