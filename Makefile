@@ -1,24 +1,34 @@
-# TORCH and TRITON are pip requirements. For ROCm or XPU, point TORCH at the vendor's index:
-#   make demo TORCH="torch --index-url https://download.pytorch.org/whl/xpu"
+# BACKEND (cuda, rocm or xpu) installs that vendor's torch, into an environment of its own.
+# Otherwise TORCH and TRITON are the pip requirements.
 PYTHON ?= python3
+ifdef BACKEND
+ifeq ($(wildcard backends/$(BACKEND)/requirements.txt),)
+$(error unknown BACKEND '$(BACKEND)'; valid backends: cuda, rocm, xpu)
+endif
+VENV ?= .venv-$(BACKEND)
+TORCH ?= -r backends/$(BACKEND)/requirements.txt
+endif
 VENV ?= .venv
 TORCH ?= torch
 TRITON ?= triton
 BIN := $(VENV)/bin
+NOX := $(BIN)/nox -f ci/noxfile.py
 
-.PHONY: demo test lint
+.PHONY: demo test lint ci
 
 demo: $(VENV)/.demo
 	$(BIN)/portable-fusions compare
 
-test: lint
-	$(BIN)/pytest -n 2
+# The quick cells of the matrix.
+test: $(VENV)/.dev
+	$(NOX) --stop-on-first-error
 
 lint: $(VENV)/.dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(NOX) -s lint
+
+# One cell of the matrix or, with no CELL, their list.
+ci: $(VENV)/.dev
+	$(NOX) $(if $(CELL),-s $(CELL),--list)
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -66,6 +66,27 @@ def others_table() -> str:
     return table([*headers, "Largest chain left, by kind of block"], rows)
 
 
+def floor_table() -> str:
+    def norms(run: dict[str, Any], rung: str) -> str:
+        ops = {call["op"] for call in run["report"]["calls"] if rung in str(call["kernel"])}
+        return ", ".join(f"`{op}`" for op in sorted(ops)) or "None"
+
+    rows = [
+        [
+            run["device"]["registry"],
+            f"{run['eager']['step_ms']:.1f} / {run['patched']['step_ms']:.1f}",
+            f"{speedup(run, 'patched'):.2f}",
+            f"{run['patched']['differing_share']:.0%}",
+            f"{run['patched']['other_kernel_ms']:.1f}",
+            norms(run, "one_pass"),
+            norms(run, "two_pass"),
+        ]
+        for run in map(record, ("rocm-registry", "xpu-registry"))
+    ]
+    headers = ["Registry", "Step, ms: eager / patched", "Speed-up", "Outputs that differ"]
+    return table([*headers, "Other kernels, ms", "In one pass", "In two"], rows)
+
+
 def language_table() -> str:
     def cell(batch: dict[str, Any], key: str) -> str:
         eager, patched = batch["eager"][key], batch["patched"][key]
@@ -128,7 +149,7 @@ def ops_table() -> str:
 
 
 def with_tables(page: str) -> str:
-    for make in (klein_table, others_table, language_table, linear_table, ops_table):
+    for make in (klein_table, others_table, floor_table, language_table, linear_table, ops_table):
         name = make.__name__.removesuffix("_table")
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{make()}\n", page)
     return page

@@ -12,6 +12,12 @@ record() {
 
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
+for name in rocm xpu; do
+    (
+        export PORTABLE_FUSIONS_REGISTRY="$name"
+        record "$name-registry" compare flux2-klein-4b --profile
+    )
+done
 for model in flux2-dev flux1-dev sd3.5-large qwen-image wan2.1-14b; do
     record "$model" compare "$model" --inductor --profile --blocks 4 --rounds 2
 done

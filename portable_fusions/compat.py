@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import re
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -30,8 +31,16 @@ _fused_rms_norm = _find("_fused_rms_norm")
 _forward_ad = torch.autograd.forward_ad
 _module_globals = vars(torch.nn.modules.module)
 
-# Without it, as in torch 2.8, eager's RMSNorm is a chain of ops that no one-pass kernel mirrors.
-HAS_FUSED_RMS_NORM = _fused_rms_norm is not None and torch.__version__ >= "2.9"
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor number, so that a nightly counts as the release that it leads to."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+RELEASE = release(torch.__version__)
+
+# Without it, as in torch 2.8, eager's RMSNorm is a chain of ops around a mean.
+HAS_FUSED_RMS_NORM = _fused_rms_norm is not None and RELEASE >= (2, 9)
 
 _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", lambda op, key: True)
 # From torch 2.12 on. If torch no longer says, assume that it does.
@@ -105,7 +114,7 @@ def raw_stream_getter(device: torch.device, module: Any) -> Callable[[], int]:
     private = _find(f"_C._{device.type}_getCurrentRawStream")
     if private is not None:
         return functools.partial(private, device.index)  # skips building a Stream object
-    attribute = "sycl_queue" if device.type == "xpu" else "cuda_stream"
+    attribute = "sycl_queue" if device.type == "xpu" else f"{device.type}_stream"
     return lambda: getattr(module.current_stream(device), attribute)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -79,6 +79,16 @@ class Device:
     @property
     def has_fp64(self) -> bool:
         return bool(getattr(self._properties, "has_fp64", True))  # some Intel GPUs do not
+
+    @property
+    def most_threads(self) -> int:
+        """In one work-group."""
+        return int(getattr(self._properties, "max_work_group_size", 1024))
+
+    @property
+    def execution_units(self) -> int:
+        """An Intel GPU's. Others pass for a Data Center GPU Max."""
+        return int(getattr(self._properties, "gpu_eu_count", 512))
 
     def is_current(self) -> bool:
         return self._current_index() == self._index  # type: ignore[no-any-return]
@@ -166,11 +176,11 @@ def of(handle: torch.device) -> Device:
     return _devices.get(handle) or _devices.setdefault(handle, Device(handle))
 
 
-def available() -> list[Device]:
-    """This machine's GPUs, then its CPU."""
+def available(other_types: Iterable[str] = ()) -> list[Device]:
+    """This machine's GPUs, then any devices of the other types, then its CPU."""
     handles = []
-    for device_type in GPU_TYPES:
+    for device_type in dict.fromkeys((*GPU_TYPES, *other_types)):
         module = _module_for(device_type)
-        if module is not None and module.is_available():
+        if device_type != "cpu" and module is not None and module.is_available():
             handles += [torch.device(device_type, index) for index in range(module.device_count())]
     return [of(handle) for handle in (*handles, torch.device("cpu"))]

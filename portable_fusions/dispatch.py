@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from portable_fusions import compat, layout, ledger, modes, planning
+from portable_fusions import compat, ipex, layout, ledger, modes, planning
 from portable_fusions.planning import Plan
 from portable_fusions.spec import PLAIN, ArgumentError, Op, Scalars, Tensors
 
@@ -21,6 +21,7 @@ _plans: dict[tuple[Any, ...], tuple[tuple[_Guards, Plan], ...]] = {}
 _latest: dict[object, tuple[Any, ...]] = {}  # each call site's last plan, if fully aligned
 _NEVER = (None, None, None, None)
 _address = torch.Tensor.data_ptr
+_planned_with_ipex = False
 
 
 def run(
@@ -128,7 +129,15 @@ def _unplannable(operands: Tensors, scalars: Scalars) -> str | None:
 
 
 def obstacle() -> str | None:
-    """Why no kernel may run here and now, whatever the arguments."""
+    """Why no kernel may run here and now, whatever the arguments.
+
+    Every call passes here first, so this also drops the plans that were made for another eager.
+    """
+    global _planned_with_ipex
+    if ipex.is_imported() is not _planned_with_ipex:
+        _plans.clear()
+        _latest.clear()
+        _planned_with_ipex = not _planned_with_ipex
     if modes.current().name == "off":
         return "the mode is off"
     if watcher := compat.interception():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions import backends, bits, layout
+from portable_fusions import backends, bits, ipex, layout
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.kernels import launcher
 from portable_fusions.spec import (
@@ -71,7 +71,7 @@ class Trial:
     def signature(self) -> Signature:
         constants = tuple(self.launch.constants.items())
         dtypes = tuple(view.dtype for view in self.call.inputs)
-        facts = (*self.launch.facts, *self.settings)
+        facts = (*self.launch.facts, *self.settings, ipex.is_imported())
         return Signature(self.op, self.kernel, self.device, dtypes, constants, facts)
 
     def replanned(self, **changes: Any) -> Trial:
@@ -122,6 +122,9 @@ def _judge(trial: Trial, examine: Callable[[Trial], Any]) -> None:
         _warn(f"running eager on {trial.device}: {error}")
         raise Unsupported(str(error)) from None
     except KernelFault as fault:
+        if trial.kernel.has_rival and isinstance(fault, Mismatch):
+            _verdicts[signature] = f"a candidate for {trial.kernel.rung} lacks eager's order"
+            return
         dtype = dtype_name(trial.call.out.dtype)
         _verdicts[signature] = reason = f"{trial.kernel.name} is retired for {dtype}: it {fault}"
         _warn(f"{reason}. Results on {trial.device} are unaffected.")
@@ -152,10 +155,11 @@ def probes(live: Trial) -> Iterator[Trial]:
         launcher.check_toolchain(backends.for_device(live.device).target)
     with torch.autocast("cpu", enabled=False):
         made = list(live.op.probes(live.call.out.dtype, live.launch.constants.get("WIDTH")))
+    refit, facts = live.op.refit, live.launch.facts
     for on_host, scalars in made:
         pairs = zip(on_host, live.signature.dtypes, strict=True)
-        tensors = tuple(tensor.to(live.device.handle, dtype) for tensor, dtype in pairs)
-        for fitted in live.op.refit(tensors, live.tensors) if live.launch.facts else [tensors]:
+        tensors = tuple(tensor.to(live.tensors[0].device, dtype) for tensor, dtype in pairs)
+        for fitted in refit(tensors, live.tensors, *facts) if refit and facts else [tensors]:
             yield _probe(live, fitted, scalars)
 
 

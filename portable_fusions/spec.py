@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions.device import Device
-
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HALF_DTYPES = DTYPES[:2]
 MOST_DECODED_ROWS = 16  # that a kernel multiplies by a weight itself
-MEAN_SETTLES_AT = 16  # rows; below that, eager's order changes at each power of two
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Shape = tuple[int, ...]
@@ -26,7 +23,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """As much of another library's error as fits in a reason."""
     return str(error).strip().partition("\n")[0]
 
@@ -113,7 +110,8 @@ class Kernel:
 
     A kernel with a reduction has ``recording``: it varies a launch so that the same code also
     writes the op's fp32 statistics into the given tensor. One that ``multiplies`` matrices takes
-    the place of the vendor's BLAS, and must be shown to be the faster too.
+    the place of the vendor's BLAS, and must be shown to be the faster too. One that
+    ``has_rival`` is followed by another candidate for eager's order, so it may well differ.
     """
 
     name: str
@@ -121,20 +119,24 @@ class Kernel:
     recording: Callable[[Launch, torch.Tensor], Launch] | None = None
     dtypes: tuple[torch.dtype, ...] = DTYPES
     multiplies: bool = False
+    has_rival: bool = False
+
+    @property
+    def rung(self) -> str:
+        """Its name, less the candidate's: ``op``, or ``op.method``."""
+        return ".".join(self.name.split(".")[:2])
 
 
 @dataclass(frozen=True)
 class Backend:
     """A vendor's registry: each op's kernels, fastest first.
 
-    ``target`` is Triton's name for the vendor's compiler; ``refusal`` gives the reason, if any,
-    why a device must not reach it. ``tuned`` holds other registries for single architectures.
+    ``target`` is Triton's name for the device's compiler.
     """
 
+    name: str
     target: str
     ladders: Mapping[str, tuple[Kernel, ...]]
-    refusal: Callable[[Device], str | None] = lambda device: None
-    tuned: Mapping[str | None, Backend] = field(default_factory=dict)
 
     def ladder(self, op: Op, dtype: torch.dtype) -> list[Kernel]:
         return [kernel for kernel in self.ladders.get(op.name, ()) if dtype in kernel.dtypes]
@@ -153,8 +155,9 @@ class Op:
     runs those where it has no kernel itself. One that is ``for_each`` operand gives each result the
     shape of the operand at its position.
 
-    Where a launch has ``facts``, ``refit(probe, live)`` cuts or repeats a probe's tensors to shapes
-    that eager sums as it does the live ones. Plans of an op that ``uses_blas`` follow its settings.
+    Where a launch has ``facts``, ``refit(probe, live, *facts)`` cuts or repeats a probe's tensors
+    to shapes that eager sums as it does the live ones. Plans of an op that ``uses_blas`` follow
+    the BLAS's settings.
     """
 
     name: str
@@ -168,7 +171,7 @@ class Op:
     results: int = 1
     apart: Callable[..., Any] | None = None
     for_each: bool = False
-    refit: Callable[[Tensors, Tensors], Iterator[Tensors]] = lambda probe, live: iter([probe])
+    refit: Callable[..., Iterator[Tensors]] | None = None
     uses_blas: bool = False
 
     def shapes(self, *operands: Shape) -> tuple[Shape, ...]:

@@ -1,4 +1,8 @@
-"""The suite runs on the first GPU if there is one, and otherwise on a simulated one."""
+"""The suite runs on the first GPU if there is one, and otherwise on a simulated one.
+
+TEST_ON chooses instead: ``interpreter``, or a vendor whose GPU must then be here.
+TEST_WITH_IPEX imports IPEX first.
+"""
 
 import dataclasses
 import importlib.util
@@ -8,20 +12,28 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from portable_fusions import backends, dispatch, gate, products
+from portable_fusions import backends, dispatch, gate, ipex, products
 from portable_fusions import device as devices
 from portable_fusions.kernels import launcher
-from portable_fusions.ops import rms_norm
+from portable_fusions.ops import probes
+from portable_fusions.spec import Backend
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import simulation  # noqa: E402
+from tests.support import registries, simulation  # noqa: E402
 
-GPU = next((each for each in devices.available() if each.vendor in backends.REGISTRIES), None)
+TEST_ON = os.environ.get("TEST_ON")
+_VENDORS = [TEST_ON] if TEST_ON else backends.BUILT_IN
+GPU = next((each for each in devices.available() if each.vendor in _VENDORS), None)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 os.environ.pop("PORTABLE_FUSIONS", None)
+os.environ.pop(backends.VARIABLE, None)
 os.environ["HF_HUB_OFFLINE"] = "1"
+if GPU is None and HAS_TRITON:
+    os.environ["TRITON_INTERPRET"] = "1"
+if os.environ.get("TEST_WITH_IPEX"):
+    importlib.import_module(ipex.MODULE)
 if GPU is None and HAS_TRITON:
     simulation.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -35,6 +47,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if TEST_ON and not (HAS_TRITON and (GPU or TEST_ON == "interpreter")):
+        raise pytest.UsageError(f"TEST_ON is {TEST_ON!r}, but there is no such GPU, or no Triton")
 
 
 def pytest_report_header():
@@ -52,15 +69,9 @@ def default_backend():
         pytest.skip("needs Triton")
     if GPU:
         return backends.for_device(GPU)
-    from portable_fusions.backends import cuda
+    from portable_fusions.backends import ladders
 
-    # CUDA's registry with larger blocks, since the interpreter's time goes by the program.
-    ladders = cuda.ladders(
-        dataclasses.replace(cuda.POINTWISE, block=2048),
-        dataclasses.replace(cuda.ROWWISE, block=64),
-        (dataclasses.replace(cuda.TILINGS[0], columns=1024, step=256),),
-    )
-    return dataclasses.replace(cuda.BACKEND, ladders=ladders)
+    return Backend("cuda", "cuda", ladders.build(registries.quickened(registries.profile("cuda"))))
 
 
 @pytest.fixture
@@ -72,14 +83,14 @@ def device(default_backend, monkeypatch):
     monkeypatch.setattr(dispatch, "_latest", {})
     monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
     if GPU is None:
-        monkeypatch.setattr(rms_norm, "_MOST_PIECES", 3)  # each is a launch, slow to interpret
+        monkeypatch.setattr(probes, "_MOST_PIECES", 3)  # each is a launch, slow to interpret
         monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
     return where.handle
 
 
 @pytest.fixture
 def cuda_order(device):
-    """For tests of the one-pass LayerNorm, which only CUDA's registry has."""
+    """For tests that know which widths take one pass, and which orders are wrong."""
     if GPU and GPU.vendor != "cuda":
         pytest.skip("needs CUDA's summation order")
 
@@ -93,6 +104,20 @@ def use_ladders(device, default_backend):
         backends._found[devices.of(device)] = backend
         dispatch._plans.clear()
         dispatch._latest.clear()
+
+    return use
+
+
+@pytest.fixture
+def use_registry(use_ladders):
+    """Call it with what ``registries.profile`` takes, to run that registry on the device."""
+    from portable_fusions.backends import ladders
+
+    def use(*args, **kwargs):
+        profile = registries.profile(*args, **kwargs)
+        built = ladders.build(profile if GPU else registries.quickened(profile))
+        use_ladders(**built)
+        return built
 
     return use
 

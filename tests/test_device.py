@@ -1,6 +1,5 @@
 """The device layer, on real devices and on modules that lack calls."""
 
-import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -8,41 +7,32 @@ import torch
 
 from portable_fusions import backends, compat
 from portable_fusions import device as devices
+from tests.support.devices import PROPERTIES, Machine
 
 
-def faked(monkeypatch, name, hip=None, **calls):
-    monkeypatch.setattr(torch, "get_device_module", lambda _: SimpleNamespace(**calls))
+def faked(monkeypatch, name):
+    monkeypatch.setattr(torch, "get_device_module", lambda _: SimpleNamespace())
     monkeypatch.setattr(compat, "_find", lambda path, default=None: default)  # the public API only
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(backends, "_found", {})
     return devices.Device(torch.device(name))
 
 
-def with_properties(**properties):
-    return {"get_device_properties": lambda _: SimpleNamespace(name="card", **properties)}
-
-
 @pytest.mark.parametrize(
-    ("name", "hip", "properties", "vendor", "architecture", "target"),
-    [
-        ("cuda:0", None, {"major": 9, "minor": 0, "gcnArchName": "x"}, "cuda", "sm90", "cuda"),
-        ("cuda:0", "7.0", {"gcnArchName": "gfx942:sramecc+:xnack-"}, "rocm", "gfx942", "hip"),
-        ("xpu:0", None, {"architecture": 13136561920}, "xpu", "13136561920", "xpu"),
-    ],
+    ("vendor", "architecture", "target"),
+    [("cuda", "sm90", "cuda"), ("rocm", "gfx942", "hip"), ("xpu", "13136561920", "xpu")],
 )
-def test_vendor_picks_the_registry(
-    monkeypatch, name, hip, properties, vendor, architecture, target
-):
+def test_vendor_picks_the_registry(vendor, architecture, target, monkeypatch):
     pytest.importorskip("triton")
-    where = faked(monkeypatch, name, hip, **with_properties(**properties))
+    where = Machine(monkeypatch, vendor).device
     assert (where.vendor, where.architecture, where.name) == (vendor, architecture, "card")
-    assert backends.for_device(where).target == target
+    assert (backends.for_device(where).name, backends.for_device(where).target) == (vendor, target)
 
 
-def test_a_gpu_older_than_triton_supports_is_refused(monkeypatch):
+@pytest.mark.parametrize("forced", ["", "xpu"])
+def test_a_gpu_older_than_triton_supports_is_refused(forced, monkeypatch):
     pytest.importorskip("triton")
-    where = faked(monkeypatch, "cuda:0", **with_properties(major=6, minor=1))
-    assert "sm61" in backends.refusal(where)
+    monkeypatch.setenv(backends.VARIABLE, forced)
+    monkeypatch.setitem(PROPERTIES, "cuda", {"major": 6, "minor": 1})
+    assert "sm61" in backends.refusal(Machine(monkeypatch, "cuda").device)
 
 
 @pytest.mark.parametrize("name", ["cpu", "meta", "mps:0", "xpu:0"])
@@ -56,26 +46,6 @@ def test_missing_calls_have_sound_answers(name, monkeypatch):
     assert not where.is_capturing()
     assert (where.architecture, where.free_memory()) == (None, None)
     assert where.record_event().elapsed_time(where.record_event()) >= 0
-
-
-def test_capture_is_asked_of_the_tensors_device(monkeypatch):
-    current = [0]
-
-    @contextlib.contextmanager
-    def enter(handle):
-        current.append(handle.index)
-        yield
-        current.pop()
-
-    where = faked(
-        monkeypatch,
-        "xpu:1",
-        device=enter,
-        current_device=lambda: current[-1],
-        is_current_stream_capturing=lambda: current[-1] == 1,
-    )
-    assert where.is_capturing()
-    assert not where.is_current()
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ pytest.importorskip("triton")
 
 from portable_fusions.kernels import layer_norm
 from portable_fusions.kernels.common import Tuning
+from portable_fusions.kernels.orders import NormOrder
 from tests.support import planted
 
 
@@ -70,7 +71,7 @@ def test_another_summation_order_gives_way_to_two_passes(
     threads, lanes, use_ladders, default_backend, randn
 ):
     wrong = layer_norm.one_pass(
-        "layer_norm_modulate", Tuning(8, 4, False), threads=threads, lanes=lanes
+        "layer_norm_modulate", Tuning(8, 4, rows=8), NormOrder(threads, lanes)
     )
     use_ladders(layer_norm_modulate=(wrong, default_backend.ladders["layer_norm_modulate"][-1]))
     args = arguments(pf.layer_norm_modulate, randn, 1, 1024)

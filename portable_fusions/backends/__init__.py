@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
+import os
+import warnings
+from typing import TYPE_CHECKING
 
+from portable_fusions import device as devices
+from portable_fusions.backends import plugins
+from portable_fusions.backends.plugins import BUILT_IN, Plugin
 from portable_fusions.device import Device
 from portable_fusions.spec import Backend, Unsupported
 
-REGISTRIES = {
-    "cuda": "portable_fusions.backends.cuda",
-    "rocm": "portable_fusions.backends.rocm",
-    "xpu": "portable_fusions.backends.xpu",
-}
+if TYPE_CHECKING:  # it imports Triton
+    from portable_fusions.backends.ladders import Profile
+
 OLDEST_TRITON = "3.4"
+VARIABLE = "PORTABLE_FUSIONS_REGISTRY"
 
 
 def for_device(device: Device) -> Backend:
@@ -34,20 +40,81 @@ def disable(device: Device, reason: str) -> None:
     _found[device] = reason
 
 
+def available() -> list[Device]:
+    """This machine's GPUs, the devices that plugins add, and then its CPU."""
+    return devices.available(each.name for each in plugins.load() if not each.problem)
+
+
+def forced() -> str | None:
+    """The registry that the user wants tried in place of each device's own."""
+    name = os.environ.get(VARIABLE) or None
+    if name not in (None, *BUILT_IN):
+        valid = ", ".join(BUILT_IN)
+        raise ValueError(f"unknown registry {name!r} in {VARIABLE}; valid registries: {valid}")
+    return name
+
+
+def profile(registry: str, device: Device) -> Profile:
+    """What a built-in registry chooses for the device."""
+    module = importlib.import_module(f"{__name__}.{registry}")
+    return module.profile(device)  # type: ignore[no-any-return]
+
+
 _found: dict[Device, Backend | str] = {}
 
 
 def _look_up(device: Device) -> Backend | str:
-    return _found.get(device) or _found.setdefault(device, _load(device))
+    if device not in _found:
+        try:
+            _found.setdefault(device, _load(device))
+        except Unsupported as refusal:
+            _found.setdefault(device, str(refusal))
+    return _found[device]
 
 
-def _load(device: Device) -> Backend | str:
-    if device.vendor not in REGISTRIES:
-        return f"no kernels for {device.vendor} tensors: they need an NVIDIA, AMD or Intel GPU"
+def _load(device: Device) -> Backend:
+    plugin = None if device.vendor in BUILT_IN else _plugin_for(device)
     if problem := triton_problem():
-        return problem
-    backend: Backend = importlib.import_module(REGISTRIES[device.vendor]).BACKEND
-    return backend.refusal(device) or backend.tuned.get(device.architecture, backend)
+        raise Unsupported(problem)
+    from portable_fusions.backends.ladders import build
+
+    target = plugin.target if plugin else BUILT_IN[device.vendor]
+    if plugin and not forced():
+        return Backend(plugin.name, target, build(_plugin_profile(plugin, device)))
+    name = forced() or device.vendor
+    if name != device.vendor and not plugin:
+        profile(device.vendor, device)  # a device that its own registry refuses stays refused
+    return Backend(name, target, build(profile(name, device)))
+
+
+def _plugin_for(device: Device) -> Plugin:
+    found = plugins.load(device.vendor)
+    for plugin in found:
+        if plugin.problem:
+            warnings.warn(f"portable_fusions: {plugin.complaint()}", RuntimeWarning, stacklevel=2)
+    for plugin in found:
+        if not plugin.problem:
+            if reason := plugin.refuses(device.handle):
+                raise Unsupported(reason)
+            return plugin
+    if found:
+        raise Unsupported(found[0].complaint())
+    raise Unsupported(
+        f"no kernels for {device.vendor} tensors: they need an NVIDIA, AMD or Intel GPU"
+    )
+
+
+def _plugin_profile(plugin: Plugin, device: Device) -> Profile:
+    from portable_fusions.backends.ladders import Profile
+    from portable_fusions.kernels.common import Tuning
+
+    own = Profile(Tuning(plugin.lanes * plugin.warps, plugin.warps, plugin.lanes, guard="bits"))
+    if plugin.sums_like is None:
+        return own
+    like = profile(plugin.sums_like, device)
+    return dataclasses.replace(
+        own, layer_norms=like.layer_norms, rms_norms=like.rms_norms, means=like.means
+    )
 
 
 def triton_problem() -> str | None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from portable_fusions import __version__, modes
+from portable_fusions import __version__, backends, modes
 from portable_fusions.cli import bench, compare, info, verify
 from portable_fusions.cli.common import UsageError, versions
 from portable_fusions.cli.display import console
@@ -44,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(f"name a command: {', '.join(COMMANDS)}")
         try:
             modes.current()
+            backends.forced()
         except ValueError as error:
             raise UsageError(str(error)) from None
         command = COMMANDS[arguments.command]

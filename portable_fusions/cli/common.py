@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from portable_fusions import __version__, backends, device
+from portable_fusions import __version__, backends, ipex
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.spec import DTYPES, dtype_name
 
@@ -48,7 +48,7 @@ def memory_advice(advice: str) -> Iterator[None]:
 
 def choose_device(name: str | None) -> Device:
     """The named device or, with no name, the first GPU if there is one."""
-    devices = device.available()
+    devices = backends.available()
     for candidate in devices:
         if name in (None, str(candidate), candidate.handle.type):
             return candidate
@@ -56,12 +56,14 @@ def choose_device(name: str | None) -> Device:
 
 
 def describe_device(where: Device) -> dict[str, Any]:
+    refusal = backends.refusal(where)
     return {
         "device": str(where),
         "vendor": where.vendor,
         "name": where.name,
         "architecture": where.architecture,
-        "no_kernels_because": backends.refusal(where),
+        "registry": None if refusal else backends.for_device(where).name,
+        "no_kernels_because": refusal,
     }
 
 
@@ -79,6 +81,7 @@ def versions() -> dict[str, str | None]:
         "diffusers": _installed("diffusers"),
         "transformers": _installed("transformers"),
         "liger_kernel": _installed("liger-kernel"),
+        "ipex": _installed(ipex.MODULE),
     }
 
 

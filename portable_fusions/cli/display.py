@@ -44,5 +44,7 @@ def versions_line(document: dict[str, Any]) -> str:
 
 
 def device_line(device: dict[str, Any]) -> str:
-    details = (device["name"], device["architecture"])
+    details: tuple[str | None, ...] = (device["name"], device["architecture"])
+    if device["registry"] not in (None, device["vendor"]):
+        details += (f"with the {device['registry']} registry",)
     return f"{device['device']} ({', '.join(filter(None, details))})"

@@ -8,7 +8,8 @@ from typing import Any
 
 from rich.console import Console
 
-from portable_fusions import backends, device, dispatch, modes
+from portable_fusions import backends, dispatch, ipex, modes
+from portable_fusions.backends import plugins
 from portable_fusions.cli import display
 from portable_fusions.cli.common import choose_device, describe_device, sampler
 from portable_fusions.device import Device
@@ -24,11 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    *gpus, cpu = device.available()
+    *gpus, cpu = backends.available()
     devices = gpus or [cpu] if arguments.device is None else [choose_device(arguments.device)]
     return {
         "mode": modes.current().name,
         "no_triton_because": backends.triton_problem(),
+        "ipex": ipex.describe(),
+        "plugins": [
+            {"name": each.name, "package": each.package, "problem": each.problem}
+            for each in plugins.load()
+        ],
         "devices": [_capabilities(where) for where in devices],
     }
 
@@ -53,6 +59,12 @@ def show(document: dict[str, Any], console: Console) -> None:
     console.print(f"Mode: {document['mode']}")
     if document["no_triton_because"]:
         console.print(document["no_triton_because"])
+    if found := document["ipex"]:
+        fit = "fits" if found["fits_torch"] else "does not fit"
+        console.print(f"IPEX {found['version']} {fit} this torch. {found['advice']}")
+    for plugin in document["plugins"]:
+        state = f"skipped: {plugin['problem']}" if plugin["problem"] else "loaded"
+        console.print(f"Backend {plugin['name']} of {plugin['package']}: {state}")
     for entry in document["devices"]:
         console.print(f"\n{display.device_line(entry)}", style="bold")
         rows = []

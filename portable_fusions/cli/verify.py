@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from typing import Any
 
 import torch
@@ -31,21 +32,41 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not backends.refusal(where):
         backend = backends.for_device(where)
         cases = [
-            (op, kernel, dtype, width)
+            (op, candidates, dtype, width)
             for op in OPS
             for dtype in DTYPES
-            for kernel in backend.ladder(op, dtype)
+            for candidates in _rungs(backend.ladder(op, dtype))
             for width in WIDTHS
         ]
-        checks = [_check(where, *case) for case in display.progress(cases, f"Verifying {where}")]
+        for case in display.progress(cases, f"Verifying {where}"):
+            checks += _check_rung(where, *case)
     status = "passed" if checks else "no kernels"
     if any(check["fault"] for check in checks):
         status = "failed"
     return {"status": status, "device": describe_device(where), "checks": checks}
 
 
-def _check(where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int) -> dict[str, Any]:
-    compared, fault, skipped = 0, None, None
+def _rungs(ladder: list[Kernel]) -> list[list[Kernel]]:
+    return [list(same) for _, same in itertools.groupby(ladder, lambda kernel: kernel.rung)]
+
+
+def _check_rung(
+    where: Device, op: Op, candidates: list[Kernel], dtype: torch.dtype, width: int
+) -> list[dict[str, Any]]:
+    """Of several candidates for eager's order, one is enough. The others must still run."""
+    checks = [_check(where, op, kernel, dtype, width) for kernel in candidates]
+    if match := next((check["kernel"] for check, _ in checks if check["values_compared"]), None):
+        for check, has_run in checks:
+            if check["fault"] and has_run:
+                check.update(fault=None, skipped=f"eager has the order of {match}")
+    return [check for check, _ in checks]
+
+
+def _check(
+    where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int
+) -> tuple[dict[str, Any], bool]:
+    """The outcome, and whether the kernel ran."""
+    compared, fault, skipped, has_run = 0, None, None, True
     try:
         tensors, scalars = op.example(sampler(where, dtype), TOKENS, width)
         call = planning.describe(op, tensors, scalars, out=None)
@@ -56,8 +77,10 @@ def _check(where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int
         else:
             products.bounded_error(trial)  # another order is no fault, but wrong sums are
             skipped = products.NO_MIRROR
-    except (gate.KernelFault, ToolchainError, Unsupported, torch.OutOfMemoryError) as error:
-        fault = str(error)
+    except Unsupported as refusal:
+        skipped = str(refusal)
+    except (gate.KernelFault, ToolchainError, torch.OutOfMemoryError) as error:
+        fault, has_run = str(error), isinstance(error, gate.Mismatch)
     return {
         "op": op.name,
         "kernel": kernel.name,
@@ -66,7 +89,7 @@ def _check(where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int
         "values_compared": compared,
         "fault": fault,
         "skipped": skipped,
-    }
+    }, has_run
 
 
 def show(document: dict[str, Any], console: Console) -> None:

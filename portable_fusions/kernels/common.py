@@ -3,34 +3,41 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import triton
 import triton.language as tl
 
 from portable_fusions.spec import Unsupported
 
+_MOST_THREADS = 512  # in one program. Some Intel GPUs allow no more, and no vendor over 1,024
+
 
 @dataclass(frozen=True)
 class Tuning:
-    """What a vendor chooses for a kernel.
+    """What a vendor chooses for its kernels.
 
-    ``block`` is one program's work: rows for LayerNorm, and otherwise 16-byte vectors.
-    ``round_by_bits`` is for compilers that do not keep a plain cast: see :func:`rounded`.
+    One program takes ``block`` 16-byte vectors with ``warps`` of ``lanes`` threads. ``guard`` keeps
+    a compiler from spoiling a rounding: see :func:`rounded`.
     """
 
     block: int
     warps: int
-    round_by_bits: bool
+    lanes: int = 32
+    guard: Literal["none", "sign", "bits"] = "none"
+    depth: int = 2  # times as many elements go to a program of heads, which waits longer
+    rows: int = 1  # to a program of LayerNorm
+    held_bytes: int = 192  # of LayerNorm's row that a thread can keep in registers
 
     def constants(self, vector: int) -> dict[str, Any]:
         """The compile-time parameters that every kernel has."""
-        return {"VECTOR": vector, "BLOCK": self.block, "BY_BITS": self.round_by_bits}
+        return {"VECTOR": vector, "BLOCK": self.block, "GUARD": self.guard}
 
-    @property
-    def options(self) -> dict[str, Any]:
+    def options(self, warps: int | None = None) -> dict[str, Any]:
+        """Launch options. Every vendor's Triton must know them: it refuses any other."""
+        warps = max(1, min(warps or self.warps, _MOST_THREADS // self.lanes))
         # Contraction would turn multiply, round, add into one FMA and drop eager's rounding.
-        return {"num_warps": self.warps, "enable_fp_fusion": False}
+        return {"num_warps": warps, "enable_fp_fusion": False}
 
 
 def entry_point(function: Callable[..., None]) -> Any:
@@ -68,23 +75,34 @@ def seek(
 
 
 @triton.jit
-def rounded(x: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr) -> tl.tensor:
+def rounded(x: tl.tensor, DTYPE: tl.constexpr, GUARD: tl.constexpr) -> tl.tensor:
     """r(x): round fp32 to the nearest DTYPE value, ties to even. The result stays fp32.
 
-    Intel's compiler deletes a bf16 round trip, and AMD's folds an fp16 cast into the product
-    before it, which turns -0 into +0. Neither happens ``BY_BITS``.
+    GUARD "sign" is for AMD's compiler, which folds an fp16 cast into the product before it and so
+    turns -0 into +0. "bits" is also for Intel's, which deletes a bf16 round trip and, from Triton
+    3.5 to 3.7.1, contracts a product into the next sum whatever the launch options say.
     """
-    if BY_BITS and DTYPE == tl.bfloat16:
+    if GUARD == "bits" and DTYPE == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
         result = tl.where(x != x, x, bits.to(tl.float32, bitcast=True))
-    elif BY_BITS and DTYPE == tl.float16:
+    elif GUARD == "bits" and DTYPE == tl.float32:
+        # Making a NaN quiet changes nothing, but puts an integer step between a product and a sum.
+        bits = x.to(tl.uint32, bitcast=True) | (x != x).to(tl.uint32) << 22
+        result = bits.to(tl.float32, bitcast=True)
+    elif GUARD != "none" and DTYPE == tl.float16:
         sign = (x.to(tl.uint32, bitcast=True) >> 31 << 15).to(tl.uint16)
         half = x.to(tl.float16).to(tl.uint16, bitcast=True) | sign
         result = half.to(tl.float16, bitcast=True).to(tl.float32)
     else:
         result = x.to(DTYPE).to(tl.float32)
     return result
+
+
+@triton.jit
+def times(a: tl.tensor, b: tl.tensor, GUARD: tl.constexpr) -> tl.tensor:
+    """An fp32 product that is rounded before anything is added to it."""
+    return rounded(a * b, tl.float32, GUARD)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ def turn(
     program: tl.tensor, tokens: tl.tensor, length: tl.tensor, heads: tl.tensor,
     operands: tl.tuple, cos: tl.tuple, sin: tl.tuple,
     WIDTH: tl.constexpr, HALF: tl.constexpr, PADDED: tl.constexpr, REST: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """Turn BLOCK heads, counted token by token. Any beyond the last repeat it."""
     out, out_batch, out_head, out_row, x, x_batch, x_head, x_row = operands
@@ -36,10 +36,10 @@ def turn(
     a, b = load(x + at, inside), load(x + HALF + at, inside)
     c0, c1 = load(cosines, inside), load(cosines + HALF, inside)
     s0, s1 = load(sines, inside), load(sines + HALF, inside)
-    first = rounded(a * c0, DTYPE, BY_BITS) - rounded(b * s0, DTYPE, BY_BITS)
-    second = rounded(b * c1, DTYPE, BY_BITS) + rounded(a * s1, DTYPE, BY_BITS)
-    tl.store(out + at, rounded(first, DTYPE, BY_BITS), inside)
-    tl.store(out + HALF + at, rounded(second, DTYPE, BY_BITS), inside)
+    first = rounded(a * c0, DTYPE, GUARD) - rounded(b * s0, DTYPE, GUARD)
+    second = rounded(b * c1, DTYPE, GUARD) + rounded(a * s1, DTYPE, GUARD)
+    tl.store(out + at, rounded(first, DTYPE, GUARD), inside)
+    tl.store(out + HALF + at, rounded(second, DTYPE, GUARD), inside)
     if 2 * HALF < WIDTH:
         rest = 2 * HALF + tl.arange(0, REST)[None, :]
         tl.store(out + rest, tl.load(x + rest, rest < WIDTH), rest < WIDTH)
@@ -55,7 +55,7 @@ def half_rope(
     k_batch: tl.int32, k_head: tl.int32, k_row: tl.int32,
     cos_batch: tl.int32, cos_row: tl.int32, sin_batch: tl.int32, sin_row: tl.int32,
     WIDTH: tl.constexpr, HALF: tl.constexpr, PADDED: tl.constexpr, REST: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """r(r(a * c0) - r(b * s0)) and r(r(b * c1) + r(a * s1)), and then the rest of the head.
 
@@ -66,11 +66,11 @@ def half_rope(
     if program < q_programs:
         queries = (q_out, q_out_batch, q_out_head, q_out_row, q, q_batch, q_head, q_row)
         turn(program, tokens, length, q_heads, queries, cosines, sines,
-             WIDTH, HALF, PADDED, REST, VECTOR, BLOCK, BY_BITS)
+             WIDTH, HALF, PADDED, REST, VECTOR, BLOCK, GUARD)
     else:
         keys = (k_out, k_out_batch, k_out_head, k_out_row, k, k_batch, k_head, k_row)
         turn(program - q_programs, tokens, length, k_heads, keys, cosines, sines,
-             WIDTH, HALF, PADDED, REST, VECTOR, BLOCK, BY_BITS)
+             WIDTH, HALF, PADDED, REST, VECTOR, BLOCK, GUARD)
 # fmt: on
 
 
@@ -95,7 +95,7 @@ def kernel(op: str, tuning: Tuning) -> Kernel:
             raise Unsupported("a tensor is not aligned to its own dtype")
         vector = math.gcd(alignment // q.dtype.itemsize, half, width, *strides)
         padded, rest = (triton.next_power_of_2(max(1, n)) for n in (half, width - 2 * half))
-        block = max(1, 8 * tuning.block // max(padded, rest))
+        block = max(1, 4 * tuning.block * tuning.depth // max(padded, rest))
         heads, tokens = (q.shape[1], k.shape[1]), batch * length
         q_programs, k_programs = (-(-tokens * count // block) for count in heads)
         as_int32(tokens * max(heads) + block)
@@ -107,7 +107,7 @@ def kernel(op: str, tuning: Tuning) -> Kernel:
                 **{"WIDTH": width, "HALF": half, "PADDED": padded, "REST": rest},
                 **{**tuning.constants(vector), "BLOCK": block},
             },
-            options=tuning.options,
+            options=tuning.options(),
             facts=(half,),
         )
 

@@ -7,14 +7,23 @@ projection left them and written where a concatenation wants them. r() rounds to
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
+from portable_fusions.kernels.common import (
+    Tuning,
+    as_int32,
+    entry_point,
+    load,
+    rounded,
+    seek,
+    times,
+)
+from portable_fusions.kernels.orders import MeanOrder, NormOrder, factor_of_mean
 from portable_fusions.kernels.rowwise import (
     NO_STATISTICS,
     check_groups_of_four,
@@ -22,22 +31,14 @@ from portable_fusions.kernels.rowwise import (
     places,
     rsqrt,
 )
-from portable_fusions.kernels.squares import (
-    NARROW,
-    as_fused_norm,
-    as_mean,
-    factor_of_mean,
-    order_of_mean,
-)
+from portable_fusions.kernels.squares import NARROW, as_fused_norm, as_mean
 from portable_fusions.layout import NOT_DENSE, as_rows, dense
 from portable_fusions.spec import (
-    MEAN_SETTLES_AT,
     Arguments,
     Call,
     Kernel,
     Launch,
     Scalars,
-    Shape,
     Tensors,
     Unsupported,
     View,
@@ -45,7 +46,8 @@ from portable_fusions.spec import (
 
 WIDEST_ROW = 8192  # a row is one tile
 Operand = TypeVar("Operand", torch.Tensor, View)
-Order = Callable[[View, View], tuple[int, int, Shape]]  # x, weight -> THREADS, LANES, facts
+Summing = tuple[dict[str, Any], tuple[range, ...]]  # the kernel's constants, and the launch's facts
+_TREE = ("THREADS", "ACROSS", "PAIRED", "FOURS")
 _NO_NORM = (0.0, 0.0, 0)  # eps, factor and record, where the kernel sums nothing
 
 
@@ -57,7 +59,8 @@ def pairs(tile: tl.tensor) -> tl.tuple:
 # fmt: off
 @triton.jit
 def rotated(
-    tile: tl.tensor, cos: tl.tensor, sin: tl.tensor, inside: tl.tensor, TURN: tl.constexpr
+    tile: tl.tensor, cos: tl.tensor, sin: tl.tensor, inside: tl.tensor,
+    TURN: tl.constexpr, GUARD: tl.constexpr,
 ) -> tl.tensor:
     """Turn each pair (a, b), given the pairs (c0, c1) at ``cos`` and (s0, s1) at ``sin``.
 
@@ -73,7 +76,8 @@ def rotated(
         s0, s1 = pairs(load(sin, inside))
         if TURN == "strided":
             s0, c1 = s1, c0
-        real, imaginary = a * c0 - b * s0, b * c1 + a * s1
+        real = times(a, c0, GUARD) - times(b, s0, GUARD)
+        imaginary = times(b, c1, GUARD) + times(a, s1, GUARD)
     return tl.reshape(tl.join(real, imaginary), tile.shape)
 
 
@@ -87,17 +91,22 @@ def norm_and_turn(
     cos_batch: tl.int32, cos_row: tl.int32, cos_head: tl.int32,
     sin_batch: tl.int32, sin_row: tl.int32, sin_head: tl.int32, weight_row: tl.int32,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, NORM: tl.constexpr, TURN: tl.constexpr,
-    THREADS: tl.constexpr, LANES: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    SUM: tl.constexpr,
+    THREADS: tl.constexpr, ACROSS: tl.constexpr, PAIRED: tl.constexpr, FOURS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """r(rotated(y)), or y with no TURN, where NORM says what y is:
 
     none:   x
-    fused:  r((x * rstd) * weight), with rstd = rsqrt(as_fused_norm(x) / WIDTH + eps)
-    cast:   r(r(x * rstd) * weight), with rstd = rsqrt(as_mean(x) * factor + eps)
-    offset: r((x * rstd) * (1 + weight)), with the same rstd as cast
+    fused:  r((x * rstd) * weight)
+    cast:   r(r(x * rstd) * weight)
+    offset: r((x * rstd) * (1 + weight))
 
-    With no THREADS, rstd is read from ``rstds``. With ``record`` it is written there, for the gate.
+    SUM says what rstd is. With ``record`` it is written to ``rstds``, for the gate.
+
+    given:           read from ``rstds``
+    mean:            rsqrt(as_mean(x) * factor + eps)
+    fma or rounded:  rsqrt(as_fused_norm(x) / WIDTH + eps), with squares added that way
     """
     DTYPE: tl.constexpr = out.dtype.element_ty
     line = lines(total, BLOCK)
@@ -110,32 +119,35 @@ def norm_and_turn(
     if NORM != "none":
         # The stride is zero, but a literal zero is folded away together with the alignment.
         weights = load(seek(weight, 0, weight_row, (batch, row, 0), VECTOR) + at, inside)
-        if THREADS == 0:
+        if SUM == "given":
             rstd = tl.load(rstds + line)[:, None]
-        elif NORM != "fused":
-            rstd = rsqrt(as_mean(tile, x, WIDTH, THREADS, LANES) * factor + eps)
+        elif SUM == "mean":
+            squares = as_mean(tile, x, WIDTH, GUARD, THREADS, ACROSS, PAIRED, FOURS)
+            rstd = rsqrt(times(squares, factor, GUARD) + eps)
         elif WIDTH == PADDED:
-            rstd = rsqrt(as_fused_norm(tile, LANES) * (1.0 / WIDTH) + eps)
+            rstd = rsqrt(times(as_fused_norm(tile, ACROSS, SUM == "fma"), 1.0 / WIDTH, GUARD) + eps)
         else:
-            rstd = rsqrt(tl.div_rn(as_fused_norm(tile, LANES), WIDTH * 1.0) + eps)
+            rstd = rsqrt(tl.div_rn(as_fused_norm(tile, ACROSS, SUM == "fma"), WIDTH * 1.0) + eps)
         if NORM == "cast":
-            tile = rounded(tile * rstd, DTYPE, BY_BITS) * weights
+            tile = rounded(tile * rstd, DTYPE, GUARD) * weights
         else:
             tile = (rstd * tile) * (1.0 + weights if NORM == "offset" else weights)
-        tile = rounded(tile, DTYPE, BY_BITS)
+        tile = rounded(tile, DTYPE, GUARD)
     if TURN != "none":
         cos = seek(cos, cos_batch, cos_row, (batch, row, head * cos_head), VECTOR)
         sin = seek(sin, sin_batch, sin_row, (batch, row, head * sin_head), VECTOR)
-        tile = rounded(rotated(tile, cos + at, sin + at, inside, TURN), DTYPE, BY_BITS)
+        tile = rounded(rotated(tile, cos + at, sin + at, inside, TURN, GUARD), DTYPE, GUARD)
     out = seek(out, out_batch, out_row, (batch, row, head * out_head), VECTOR)
     tl.store(out + at, tile, inside)
-    if THREADS > 0:  # noqa: SIM102 (the outer test is made at compile time)
+    if SUM != "given":  # noqa: SIM102 (the outer test is made at compile time)
         if record != 0:
             tl.store(rstds + line[:, None], rstd)
 # fmt: on
 
 
-def _planner(tuning: Tuning, norm: str, turn: str) -> Callable[[Call], Launch]:
+def _planner(
+    tuning: Tuning, norm: str, turn: str, *, is_mean: bool = False
+) -> Callable[[Call], Launch]:
     """Plan calls whose inputs are x, a weight if there is a norm, and the tables that turn has."""
 
     def plan(call: Call) -> Launch:
@@ -144,10 +156,9 @@ def _planner(tuning: Tuning, norm: str, turn: str) -> Callable[[Call], Launch]:
         if rows.width > WIDEST_ROW:
             raise Unsupported(f"width {rows.width} is above {WIDEST_ROW}")
         padded = max(4, triton.next_power_of_2(rows.width))
-        elements = 16 * tuning.block  # twice a pointwise kernel's, which suits the longer wait
+        elements = 8 * tuning.block * tuning.depth
         block = max(1, elements // padded)
-        warps = min(16, tuning.warps * max(1, padded // elements))
-        if norm in ("cast", "offset") and rows.width > NARROW.value:
+        if is_mean and rows.width > NARROW.value:
             block = 1
         return Launch(
             norm_and_turn,
@@ -155,9 +166,10 @@ def _planner(tuning: Tuning, norm: str, turn: str) -> Callable[[Call], Launch]:
             numbers=as_int32(rows.count, *rows.outer[1:], *rows.strides[:-3], 0),
             constants={
                 **{"WIDTH": rows.width, "PADDED": padded, "NORM": norm, "TURN": turn},
-                **{"THREADS": 0, "LANES": 0, **tuning.constants(rows.vector), "BLOCK": block},
+                **{"SUM": "given", **dict.fromkeys(_TREE, 0)},
+                **{**tuning.constants(rows.vector), "BLOCK": block},
             },
-            options={**tuning.options, "num_warps": warps},
+            options=tuning.options(tuning.warps * max(1, padded // elements)),
         )
 
     return plan
@@ -182,19 +194,24 @@ def _operands(given: tuple[Operand, ...], norm: str, turn: str) -> tuple[Operand
     return x, weight, given[-2], given[-1]
 
 
-def _one_pass(op: str, tuning: Tuning, norm: str, turn: str, order: Order) -> Kernel:
-    plan_launch = _planner(tuning, norm, turn)
+def one_pass(op: str, tuning: Tuning, norm: str, turn: str, order: NormOrder | MeanOrder) -> Kernel:
+    """Mirror eager's fused RMSNorm, or one that is spelled out with ``mean``."""
+    plan_launch = _planner(tuning, norm, turn, is_mean=isinstance(order, MeanOrder))
 
     def plan(call: Call) -> Launch:
         x, weight = call.inputs[:2]
-        threads, lanes, facts = order(x, weight)
+        if norm == "fused":
+            check_groups_of_four(x.shape[-1], WIDEST_ROW, x=x, weight=weight)
+            if len(x.shape) > 3 and x.strides[1] == 1:
+                raise Unsupported("eager takes x for channels-last, and sums it in another order")
+        summing, facts = _as_mean(order, x) if isinstance(order, MeanOrder) else _as_norm(order, x)
         launch = plan_launch(call)
         factor = factor_of_mean(math.prod(x.shape[:-1]), x.shape[-1])
 
         def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
             return (*_operands(tensors, norm, turn), NO_STATISTICS), (*scalars, factor, 0)
 
-        constants = {**launch.constants, "THREADS": threads, "LANES": lanes}
+        constants = {**launch.constants, **summing}
         return dataclasses.replace(launch, constants=constants, prepare=prepare, facts=facts)
 
     def recording(launch: Launch, statistics: torch.Tensor) -> Launch:
@@ -205,33 +222,24 @@ def _one_pass(op: str, tuning: Tuning, norm: str, turn: str, order: Order) -> Ke
 
         return dataclasses.replace(launch, prepare=prepare)
 
-    return Kernel(f"{op}.one_pass", plan, recording)
+    return Kernel(f"{op}.one_pass.{order.name}".rstrip("."), plan, recording)
 
 
-def one_pass(op: str, tuning: Tuning, turn: str, *, threads: int, lanes: int) -> Kernel:
-    """Mirror an eager RMSNorm with ``threads`` threads to a row, on rows that they read at once."""
-
-    def order(x: View, weight: View) -> tuple[int, int, Shape]:
-        check_groups_of_four(x.shape[-1], 4 * threads, x=x, weight=weight)
-        if len(x.shape) > 3 and x.strides[1] == 1:
-            raise Unsupported("eager takes x for channels-last, and sums it in another order")
-        return threads, lanes, ()
-
-    return _one_pass(op, tuning, "fused", turn, order)
+def _as_norm(order: NormOrder, x: View) -> Summing:
+    """For rows that eager's threads read at once."""
+    *outer, width = x.shape
+    threads, facts = order.threads_for(math.prod(outer), width)
+    check_groups_of_four(width, 4 * threads)
+    return {"SUM": "rounded" if order.rounds_squares else "fma", "ACROSS": order.lanes}, facts
 
 
-def mean_one_pass(op: str, tuning: Tuning, norm: str, turn: str, *, lanes: int) -> Kernel:
-    """Mirror an RMSNorm that is spelled out with ``mean``."""
-
-    def order(x: View, weight: View) -> tuple[int, int, Shape]:
-        *outer, width = x.shape
-        check_groups_of_four(width, WIDEST_ROW)
-        if any(n > 1 and step == 1 for n, step in zip(outer, x.strides, strict=False)):
-            raise Unsupported("the rows of x overlap, so eager may square it into another layout")
-        rows = math.prod(outer)
-        return *order_of_mean(rows, width, lanes), (min(rows, MEAN_SETTLES_AT).bit_length(),)
-
-    return _one_pass(op, tuning, norm, turn, order)
+def _as_mean(order: MeanOrder, x: View) -> Summing:
+    *outer, width = x.shape
+    check_groups_of_four(width, WIDEST_ROW)
+    if any(n > 1 and step == 1 for n, step in zip(outer, x.strides, strict=False)):
+        raise Unsupported("the rows of x overlap, so eager may square it into another layout")
+    tree, alike = order.tree(math.prod(outer), width)
+    return {"SUM": "mean", **dict(zip(_TREE, tree, strict=True))}, (alike,)
 
 
 def rotation(op: str, tuning: Tuning, turn: str) -> Kernel:
@@ -262,7 +270,7 @@ def two_pass(op: str, tuning: Tuning) -> Kernel:
 
 def mean_two_pass(op: str, tuning: Tuning, norm: str, turn: str) -> Kernel:
     """Eager's own mean of squares, and then one kernel for all that follows it."""
-    plan = _planner(tuning, norm, turn)
+    plan = _planner(tuning, norm, turn, is_mean=True)
 
     def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
         mean = tensors[0].float().pow(2).mean(-1, keepdim=True)

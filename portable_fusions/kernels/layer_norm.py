@@ -1,11 +1,7 @@
-"""LayerNorm + modulate: in one pass that mirrors eager's summation order, or in two.
-
-CUDA's eager kernel gives a row to 128 threads. Each runs Welford's update over every 128th group
-of four elements; the states are then folded pairwise, lanes first and warps second. Below, one
-position along a tile's last axis stands for one of those threads.
-"""
+"""LayerNorm + modulate: in one pass that mirrors eager's summation order, or in two."""
 
 import dataclasses
+import math
 
 import torch
 import torch.nn.functional as F
@@ -14,100 +10,17 @@ import triton.language as tl
 
 from portable_fusions.kernels import pointwise
 from portable_fusions.kernels.common import Tuning, as_int32, entry_point, load, rounded, seek
+from portable_fusions.kernels.orders import NormOrder
 from portable_fusions.kernels.pointwise import gated, modulated
-from portable_fusions.kernels.rowwise import (
-    NO_STATISTICS,
-    check_groups_of_four,
-    lines,
-    quarters,
-    rsqrt,
-)
+from portable_fusions.kernels.rowwise import NO_STATISTICS, check_groups_of_four, lines, rsqrt
+from portable_fusions.kernels.welford import moments
 from portable_fusions.layout import as_rows, dense
 from portable_fusions.spec import Arguments, Call, Kernel, Launch, Scalars, Tensors
 
 WIDEST_ROW = 16_384  # the statistics are unrolled over the row
-# A row of up to this many steps stays in registers. A wider one is read again, from cache, since
-# Triton's compile time grows with the cube of the accesses that are unrolled.
-MOST_STEPS_HELD = tl.constexpr(12)
-
-
-@triton.jit
-def push(tile: tl.tensor, mean: tl.tensor, m2: tl.tensor, SEEN: tl.constexpr) -> tl.tuple:
-    """Welford's update of each thread with its next four elements, after SEEN earlier ones."""
-    values = quarters(tile)
-    for i in tl.static_range(4):
-        delta = values[i] - mean
-        mean = tl.fma(delta, 1.0 / (SEEN + i + 1), mean)
-        m2 = tl.fma(delta, values[i] - mean, m2)
-    return mean, m2
-
-
-@triton.jit
-def partner(values: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
-    """The integer held by thread ``t ^ OFFSET``. A sum over two compiles to one shuffle."""
-    pairs = tl.reshape(values, (values.shape[0], values.shape[1] // (2 * OFFSET), 2, OFFSET))
-    return tl.reshape(tl.sum(pairs, 2, keep_dims=True) - pairs, values.shape)
-
-
-@triton.jit
-def fold(
-    mean: tl.tensor, m2: tl.tensor, count: tl.tensor, OFFSET: tl.constexpr, EQUAL: tl.constexpr
-) -> tl.tuple:
-    """One level of eager's tree: the lower thread b takes in the upper thread a.
-
-    The formula is not symmetric, so both threads compute it in that order and end with the same
-    state. EQUAL is the count of every thread if they all agree, and 0 if not.
-    """
-    # One 64-bit exchange needs half the barriers of two.
-    state = m2.to(tl.uint32, bitcast=True).to(tl.uint64) << 32
-    other = partner(state | mean.to(tl.uint32, bitcast=True).to(tl.uint64), OFFSET)
-    other_mean = other.to(tl.uint32).to(tl.float32, bitcast=True)
-    other_m2 = (other >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
-    upper = (tl.arange(0, mean.shape[1])[None, :] & OFFSET) != 0
-    if EQUAL:
-        count_a = tl.full(mean.shape, EQUAL, tl.float32)
-        count_b = count_a
-        inverse = 1.0 / (2 * EQUAL)
-    else:
-        other_count = partner(count, OFFSET)
-        count_a = tl.where(upper, count, other_count).to(tl.float32)
-        count_b = tl.where(upper, other_count, count).to(tl.float32)
-        count += other_count
-        inverse = tl.div_rn(1.0, tl.maximum(count, 1).to(tl.float32))
-    mean_a = tl.where(upper, mean, other_mean)
-    mean_b = tl.where(upper, other_mean, mean)
-    delta = mean_b - mean_a
-    share_b = count_b * inverse
-    mean = tl.fma(mean_a, count_a * inverse, share_b * mean_b)
-    return mean, tl.fma(share_b, delta * delta * count_a, m2 + other_m2), count
-
-
-@triton.jit
-def moments(
-    tiles: tl.tuple, WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr
-) -> tl.tuple:
-    """The row's mean and its sum of squared deviations, in every thread."""
-    STEP: tl.constexpr = 4 * THREADS
-    mean = tl.zeros((tiles[0].shape[0], THREADS), tl.float32)
-    m2 = tl.zeros(mean.shape, tl.float32)
-    count = tl.full(mean.shape, WIDTH // STEP * 4, tl.int32)
-    for i in tl.static_range(WIDTH // STEP):
-        mean, m2 = push(tiles[i], mean, m2, 4 * i)
-    if WIDTH % STEP:
-        has_tail = 4 * tl.arange(0, THREADS)[None, :] < WIDTH % STEP
-        tail_mean, tail_m2 = push(tiles[WIDTH // STEP], mean, m2, WIDTH // STEP * 4)
-        mean = tl.where(has_tail, tail_mean, mean)
-        m2 = tl.where(has_tail, tail_m2, m2)
-        count = tl.where(has_tail, count + 4, count)
-
-    EQUAL: tl.constexpr = 0 if WIDTH % STEP else WIDTH // THREADS
-    for level in tl.static_range(6):
-        if LANES >> level > 1:
-            mean, m2, count = fold(mean, m2, count, LANES >> level + 1, EQUAL << level)
-    for level in tl.static_range(5):
-        if THREADS >> level > LANES:
-            mean, m2, count = fold(mean, m2, count, THREADS >> level + 1, EQUAL * LANES << level)
-    return mean, m2
+# A row of up to this many steps can be HELD in registers. A wider one is read again, from cache,
+# since Triton's compile time grows with the cube of the accesses that are unrolled.
+_MOST_STEPS_HELD = 12
 
 
 @triton.jit
@@ -122,7 +35,8 @@ def spread(values: tl.tensor) -> tl.tensor:
 def normalize(
     tiles: tl.tuple, x: tl.tensor, out: tl.tensor, scale: tl.tensor, shift: tl.tensor,
     statistics: tl.tensor, eps: tl.tensor, record: tl.tensor,
-    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, BY_BITS: tl.constexpr,
+    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, HELD: tl.constexpr,
+    HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """Store r(q(q(rstd * (x - mean)) * q(1 + scale)) + shift), rstd = rsqrt(m2 / WIDTH + eps).
 
@@ -131,16 +45,17 @@ def normalize(
     STEP: tl.constexpr = 4 * THREADS
     STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP
     columns = tl.arange(0, STEP)[None, :]
-    mean, m2 = moments(tiles, WIDTH, THREADS, LANES)
+    zero = (record >> 1).to(tl.float32)
+    mean, m2 = moments(tiles, zero, WIDTH, THREADS, LANES, HARDWARE, FMA, SWAP)
     rstd = rsqrt(tl.div_rn(m2, WIDTH * 1.0) + eps)
     means, rstds = spread(mean), spread(rstd)
 
-    if STEPS <= MOST_STEPS_HELD:
+    if HELD:
         # No load can move above a store that might alias it, so all the stores come last.
         results: tl.tuple = ()
         for i in tl.static_range(STEPS):
             at = i * STEP + columns
-            results += (finish(tiles[i], means, rstds, out, scale, shift, at, WIDTH, BY_BITS),)
+            results += (finish(tiles[i], means, rstds, out, scale, shift, at, WIDTH, GUARD),)
         for i in tl.static_range(STEPS):
             at = i * STEP + columns
             tl.store(out + at, results[i], at < WIDTH)
@@ -148,7 +63,7 @@ def normalize(
         for start in range(0, WIDTH, STEP):
             at = start + columns
             tile = load(x + at, at < WIDTH)
-            result = finish(tile, means, rstds, out, scale, shift, at, WIDTH, BY_BITS)
+            result = finish(tile, means, rstds, out, scale, shift, at, WIDTH, GUARD)
             tl.store(out + at, result, at < WIDTH)
 
     if record != 0:
@@ -160,14 +75,14 @@ def normalize(
 def finish(
     tile: tl.tensor, mean: tl.tensor, rstd: tl.tensor,
     out: tl.tensor, scale: tl.tensor, shift: tl.tensor,
-    at: tl.tensor, WIDTH: tl.constexpr, BY_BITS: tl.constexpr,
+    at: tl.tensor, WIDTH: tl.constexpr, GUARD: tl.constexpr,
 ) -> tl.tensor:
     """Normalize and modulate the tile at columns ``at``."""
     INNER: tl.constexpr = scale.dtype.element_ty
     DTYPE: tl.constexpr = out.dtype.element_ty
-    normed = rounded(rstd * (tile - mean), INNER, BY_BITS)
+    normed = rounded(rstd * (tile - mean), INNER, GUARD)
     scales, shifts = load(scale + at, at < WIDTH), load(shift + at, at < WIDTH)
-    return modulated(normed, scales, shifts, INNER, DTYPE, BY_BITS).to(DTYPE)
+    return modulated(normed, scales, shifts, INNER, DTYPE, GUARD).to(DTYPE)
 
 
 @entry_point
@@ -179,8 +94,9 @@ def layer_norm_modulate(
     x_batch: tl.int32, x_row: tl.int32,
     scale_batch: tl.int32, scale_row: tl.int32,
     shift_batch: tl.int32, shift_row: tl.int32,
-    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, HELD: tl.constexpr,
+    HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """``normalize`` of x."""
     line = lines(total, BLOCK)
@@ -194,7 +110,8 @@ def layer_norm_modulate(
         tiles, x, seek(out, out_batch, out_row, place, VECTOR),
         seek(scale, scale_batch, scale_row, place, VECTOR),
         seek(shift, shift_batch, shift_row, place, VECTOR),
-        statistics + 2 * line[:, None], eps, record, WIDTH, THREADS, LANES, BY_BITS,
+        statistics + 2 * line[:, None], eps, record,
+        WIDTH, THREADS, LANES, HELD, HARDWARE, FMA, SWAP, GUARD,
     )
 
 
@@ -210,8 +127,9 @@ def residual_layer_norm_modulate(
     update_batch: tl.int32, update_row: tl.int32,
     scale_batch: tl.int32, scale_row: tl.int32,
     shift_batch: tl.int32, shift_row: tl.int32,
-    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, HELD: tl.constexpr,
+    HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """residual = r(x + r(gate * update)), and ``normalize`` of that."""
     DTYPE: tl.constexpr = out.dtype.element_ty
@@ -226,7 +144,7 @@ def residual_layer_norm_modulate(
     for start in tl.static_range(0, WIDTH, STEP):
         at = start + tl.arange(0, STEP)[None, :]
         xs, updates = load(x + at, at < WIDTH), load(update + at, at < WIDTH)
-        tiles += (gated(xs, load(gate + at, at < WIDTH), updates, DTYPE, DTYPE, BY_BITS),)
+        tiles += (gated(xs, load(gate + at, at < WIDTH), updates, DTYPE, DTYPE, GUARD),)
     for start in tl.static_range(0, WIDTH, STEP):
         at = start + tl.arange(0, STEP)[None, :]
         tl.store(residual + at, tiles[start // STEP], at < WIDTH)
@@ -234,7 +152,8 @@ def residual_layer_norm_modulate(
         tiles, residual, seek(out, out_batch, out_row, place, VECTOR),
         seek(scale, scale_batch, scale_row, place, VECTOR),
         seek(shift, shift_batch, shift_row, place, VECTOR),
-        statistics + 2 * line[:, None], eps, record, WIDTH, THREADS, LANES, BY_BITS,
+        statistics + 2 * line[:, None], eps, record,
+        WIDTH, THREADS, LANES, HELD, HARDWARE, FMA, SWAP, GUARD,
     )
 # fmt: on
 
@@ -246,30 +165,36 @@ def _with_statistics(launch: Launch, statistics: torch.Tensor, record: int = 1) 
     return dataclasses.replace(launch, prepare=prepare)
 
 
-def one_pass(op: str, tuning: Tuning, *, threads: int, lanes: int) -> Kernel:
-    """Mirror an eager kernel that has ``threads`` threads to a row, in warps of ``lanes``."""
+def one_pass(op: str, tuning: Tuning, order: NormOrder) -> Kernel:
+    """Mirror an eager kernel that sums in this order."""
 
     def plan(call: Call) -> Launch:
         rows = as_rows(call.out, call.inputs)
-        source, widest = layer_norm_modulate, WIDEST_ROW
+        check_groups_of_four(rows.width, WIDEST_ROW, x=call.inputs[0])
+        # Eager normalizes x before it broadcasts it.
+        threads, facts = order.threads_for(math.prod(call.inputs[0].shape[:-1]), rows.width)
+        itemsize = max(view.dtype.itemsize for view in call.inputs)
+        held = 4 * threads * min(_MOST_STEPS_HELD, tuning.held_bytes // (4 * itemsize))
         if call.others:  # its rows cannot be read again: other threads may not have stored
-            source, widest = residual_layer_norm_modulate, MOST_STEPS_HELD.value * 4 * threads
-        check_groups_of_four(rows.width, widest, x=call.inputs[0])
+            check_groups_of_four(rows.width, held)
         launch = Launch(
-            source,
-            programs=-(-rows.count // tuning.block),
+            residual_layer_norm_modulate if call.others else layer_norm_modulate,
+            programs=-(-rows.count // tuning.rows),
             numbers=as_int32(rows.count, rows.outer[1], *rows.strides),
             constants={
-                "WIDTH": rows.width,
-                "THREADS": threads,
-                "LANES": lanes,
-                **tuning.constants(rows.vector),
+                **{"WIDTH": rows.width, "THREADS": threads, "LANES": order.lanes},
+                "HELD": rows.width <= held,
+                "HARDWARE": order.hardware_reciprocal,
+                "FMA": not order.rounds_squares,
+                "SWAP": order.swaps_across_waves,
+                **{**tuning.constants(rows.vector), "BLOCK": tuning.rows},
             },
-            options=tuning.options,
+            options=tuning.options(max(1, threads // tuning.lanes)),
+            facts=facts,
         )
         return _with_statistics(launch, NO_STATISTICS, record=0)
 
-    return Kernel(f"{op}.one_pass", plan, recording=_with_statistics)
+    return Kernel(f"{op}.one_pass.{order.name}".rstrip("."), plan, recording=_with_statistics)
 
 
 def two_pass(op: str, tuning: Tuning) -> Kernel:

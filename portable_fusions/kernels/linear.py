@@ -56,7 +56,7 @@ def linear_glu(
     out: tl.tensor, x: tl.tensor, gate: tl.tensor, up: tl.tensor,
     rows: tl.int32, columns: tl.int32, out_row: tl.int32, up_start: tl.int32, span: tl.int32,
     WIDTH: tl.constexpr, ACT: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """r(r(activated(r(x @ gate.T))) * r(x @ up[up_start:].T)), where K is WIDTH.
 
@@ -93,9 +93,9 @@ def linear_glu(
 
     if OVERLAP:  # measured slower at the start
         sm90("griddepcontrol.launch_dependents;", out)
-    gates, ups = tl.split(tl.reshape(tl.trans(rounded(total, DTYPE, BY_BITS)), (16, BLOCK, 2)))
+    gates, ups = tl.split(tl.reshape(tl.trans(rounded(total, DTYPE, GUARD)), (16, BLOCK, 2)))
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    result = activated_times(gates, ups, DTYPE, BY_BITS, ACT)
+    result = activated_times(gates, ups, DTYPE, GUARD, ACT)
     inside = (row < rows)[:, None] & (place < columns)
     tl.store(out + row.to(tl.int64)[:, None] * out_row + place, result, inside)
 # fmt: on
@@ -124,7 +124,7 @@ def one_launch(op: str, act: str, tuning: Tuning, *tilings: Tiling) -> Kernel:
         span = -(-depth // (_BLAS_STEP * call.slices)) * _BLAS_STEP
         out = as_rows(call.out, (), depth=1)
         numbers = (out.strides[0] * out.vector, is_packed * columns, span // vector)
-        options: dict[str, Any] = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        options = {**tuning.options(tiling.warps), "num_stages": tiling.stages}
         return Launch(
             linear_glu,
             programs=-(-columns // tiling.columns),
@@ -133,7 +133,7 @@ def one_launch(op: str, act: str, tuning: Tuning, *tilings: Tiling) -> Kernel:
                 **{"WIDTH": depth, "ACT": act, "STEP": tiling.step, "OVERLAP": tiling.overlap},
                 **{**tuning.constants(vector), "BLOCK": tiling.columns},
             },
-            options=tuning.options | options | ({"launch_pdl": True} if tiling.overlap else {}),
+            options=options | ({"launch_pdl": True} if tiling.overlap else {}),
             prepare=_with_weight_twice if is_packed else None,
             facts=(live.out.shape,),
         )

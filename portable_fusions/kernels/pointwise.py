@@ -58,30 +58,30 @@ def activated(x: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def activated_times(
-    gate: tl.tensor, up: tl.tensor, DTYPE: tl.constexpr, BY_BITS: tl.constexpr, ACT: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, DTYPE: tl.constexpr, GUARD: tl.constexpr, ACT: tl.constexpr
 ) -> tl.tensor:
     """r(r(activated(gate)) * up)"""
-    return rounded(rounded(activated(gate, ACT), DTYPE, BY_BITS) * up, DTYPE, BY_BITS)
+    return rounded(rounded(activated(gate, ACT), DTYPE, GUARD) * up, DTYPE, GUARD)
 
 
 # fmt: off
 @triton.jit
 def modulated(
     x: tl.tensor, scale: tl.tensor, shift: tl.tensor,
-    INNER: tl.constexpr, DTYPE: tl.constexpr, BY_BITS: tl.constexpr,
+    INNER: tl.constexpr, DTYPE: tl.constexpr, GUARD: tl.constexpr,
 ) -> tl.tensor:
     """r(q(x * q(1 + scale)) + shift)"""
-    scaled = rounded(x * rounded(1.0 + scale, INNER, BY_BITS), INNER, BY_BITS)
-    return rounded(scaled + shift, DTYPE, BY_BITS)
+    scaled = rounded(x * rounded(1.0 + scale, INNER, GUARD), INNER, GUARD)
+    return rounded(scaled + shift, DTYPE, GUARD)
 
 
 @triton.jit
 def gated(
     x: tl.tensor, gate: tl.tensor, update: tl.tensor,
-    INNER: tl.constexpr, DTYPE: tl.constexpr, BY_BITS: tl.constexpr,
+    INNER: tl.constexpr, DTYPE: tl.constexpr, GUARD: tl.constexpr,
 ) -> tl.tensor:
     """r(x + q(gate * update))"""
-    return rounded(x + rounded(gate * update, INNER, BY_BITS), DTYPE, BY_BITS)
+    return rounded(x + rounded(gate * update, INNER, GUARD), DTYPE, GUARD)
 
 
 @entry_point
@@ -91,14 +91,14 @@ def glu(
     out_batch: tl.int32, out_row: tl.int32,
     gate_batch: tl.int32, gate_row: tl.int32,
     up_batch: tl.int32, up_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, ACT: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr, ACT: tl.constexpr,
 ) -> None:
     """r(r(activated(gate)) * up)"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
     ups = load(seek(up, up_batch, up_row, place, VECTOR) + lanes, inside)
-    result = activated_times(gates, ups, out.dtype.element_ty, BY_BITS, ACT)
+    result = activated_times(gates, ups, out.dtype.element_ty, GUARD, ACT)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -108,7 +108,7 @@ def packed_glu(
     total: tl.int32, rows: tl.int32, columns: tl.int32,
     out_batch: tl.int32, out_row: tl.int32,
     x_batch: tl.int32, x_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, ACT: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr, ACT: tl.constexpr,
 ) -> None:
     """r(r(activated(gate)) * up), where each row of x is a row of gate and then a row of up."""
     place, inside = locate(total, rows, columns, BLOCK)
@@ -116,7 +116,7 @@ def packed_glu(
     gate = seek(x, x_batch, x_row, place, VECTOR) + lanes
     up = gate + columns.to(tl.int64) * VECTOR
     gates, ups = load(gate, inside), load(up, inside)
-    result = activated_times(gates, ups, out.dtype.element_ty, BY_BITS, ACT)
+    result = activated_times(gates, ups, out.dtype.element_ty, GUARD, ACT)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -128,7 +128,7 @@ def gated_residual(
     x_batch: tl.int32, x_row: tl.int32,
     gate_batch: tl.int32, gate_row: tl.int32,
     update_batch: tl.int32, update_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """r(x + q(gate * update))"""
     place, inside = locate(total, rows, columns, BLOCK)
@@ -136,7 +136,7 @@ def gated_residual(
     xs = load_once(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
     updates = load_once(seek(update, update_batch, update_row, place, VECTOR) + lanes, inside)
     gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
-    result = gated(xs, gates, updates, gate.dtype.element_ty, out.dtype.element_ty, BY_BITS)
+    result = gated(xs, gates, updates, gate.dtype.element_ty, out.dtype.element_ty, GUARD)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -148,7 +148,7 @@ def modulate(
     x_batch: tl.int32, x_row: tl.int32,
     scale_batch: tl.int32, scale_row: tl.int32,
     shift_batch: tl.int32, shift_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """r(q(x * q(1 + scale)) + shift)"""
     place, inside = locate(total, rows, columns, BLOCK)
@@ -156,7 +156,7 @@ def modulate(
     xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
     scales = load(seek(scale, scale_batch, scale_row, place, VECTOR) + lanes, inside)
     shifts = load(seek(shift, shift_batch, shift_row, place, VECTOR) + lanes, inside)
-    result = modulated(xs, scales, shifts, scale.dtype.element_ty, out.dtype.element_ty, BY_BITS)
+    result = modulated(xs, scales, shifts, scale.dtype.element_ty, out.dtype.element_ty, GUARD)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -166,13 +166,13 @@ def gelu_tanh(
     total: tl.int32, rows: tl.int32, columns: tl.int32,
     out_batch: tl.int32, out_row: tl.int32,
     x_batch: tl.int32, x_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """r(gelu(x))"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
-    result = rounded(activated(xs, "gelu"), out.dtype.element_ty, BY_BITS)
+    result = rounded(activated(xs, "gelu"), out.dtype.element_ty, GUARD)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -182,7 +182,7 @@ def copy(
     total: tl.int32, rows: tl.int32, columns: tl.int32,
     out_batch: tl.int32, out_row: tl.int32,
     x_batch: tl.int32, x_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """x, a vector at a time. Eager copies into a column slice an element at a time."""
     place, inside = locate(total, rows, columns, BLOCK)
@@ -212,7 +212,7 @@ def planner(source: Any, tuning: Tuning, **constants: Any) -> Callable[[Call], L
             programs=-(-total // block),
             numbers=as_int32(total, rows.outer[1], columns, *rows.strides),
             constants={**tuning.constants(rows.vector), "BLOCK": block, **constants},
-            options=tuning.options,
+            options=tuning.options(),
         )
 
     return plan

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from portable_fusions.spec import Unsupported, View
 
@@ -48,8 +49,13 @@ def quarters(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, FMA: tl.constexpr) -> tl.tensor:
+    return tl.fma(a, b, total) if FMA else total + a * b
+
+
+@triton.jit
 def rsqrt(x: tl.tensor) -> tl.tensor:
     """Eager's ``rsqrtf``: the hardware's, which flushes subnormals unless they are scaled up."""
     tiny = tl.abs(x) < 1.1754943508222875e-38
-    root = tl.rsqrt(tl.where(tiny, x * 16777216.0, x))
+    root = libdevice.rsqrt(tl.where(tiny, x * 16777216.0, x))
     return tl.where(tiny, root * 4096.0, root)

@@ -53,9 +53,9 @@ def _probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
     yield (values[None], make.normal(1, *values.shape), *tables), ()
 
 
-def _refit(probe: Tensors, live: Tensors) -> Iterator[Tensors]:
+def _refit(probe: Tensors, live: Tensors, half: int) -> Iterator[Tensors]:
     q, k, *tables = probe
-    yield q, k, *(table[..., : live[-1].shape[-1]] for table in tables)
+    yield q, k, *(table[..., : 2 * half] for table in tables)
 
 
 def _example(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from portable_fusions import dispatch, layout
-from portable_fusions.ops.probes import Probes
+from portable_fusions.ops.probes import Probes, in_pieces
 from portable_fusions.ops.residual import GATED_RESIDUAL, gated_residual
 from portable_fusions.spec import Arguments, Op, Shape, Unsupported
 
@@ -116,6 +116,7 @@ LAYER_NORM_MODULATE = Op(
     probes=_probes,
     example=_example,
     statistics=_statistics,
+    refit=in_pieces,
     autocasts_to_fp32=True,
 )
 LAYER_NORM_MODULATE_FP32 = Op(
@@ -125,6 +126,7 @@ LAYER_NORM_MODULATE_FP32 = Op(
     probes=_fp32_probes,
     example=_fp32_example,
     statistics=lambda x, *modulation: _statistics(x.float(), *modulation),
+    refit=in_pieces,
     own_dtypes={1: (torch.float32,), 2: (torch.float32,)},
 )
 RESIDUAL_LAYER_NORM_MODULATE = Op(
@@ -134,6 +136,7 @@ RESIDUAL_LAYER_NORM_MODULATE = Op(
     probes=_residual_probes,
     example=_residual_example,
     statistics=lambda *operands: _after_residual(GATED_RESIDUAL.eager, _statistics)(*operands)[1],
+    refit=in_pieces,
     autocasts_to_fp32=True,
     results=2,
     apart=_after_residual(

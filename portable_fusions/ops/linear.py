@@ -68,7 +68,7 @@ def _operands(make: Probes, depth: int) -> Iterator[Tensors]:
     yield torch.eye(side, dtype=gate.dtype, device="cpu"), gate, torch.ones_like(gate)
 
 
-def _refit(probe: Tensors, live: Tensors) -> Iterator[Tensors]:
+def _refit(probe: Tensors, live: Tensors, result: Shape) -> Iterator[Tensors]:
     """The BLAS chooses its order by the whole shape, so a probe's weight is repeated to fill it."""
     (x, weight, *_), (columns, depth) = probe, live[1].shape
     if len(weight) > 2 * _PROBED_COLUMNS:  # the identity's sums are exact in any order
@@ -76,7 +76,7 @@ def _refit(probe: Tensors, live: Tensors) -> Iterator[Tensors]:
         return
     # With an odd period, the halves of a packed weight differ. Two weights share their memory.
     pool = weight[torch.arange(columns + 8, device=weight.device) % (_PROBED_COLUMNS - 1)]
-    x = x[: live[0].numel() // depth].view(live[0].shape)
+    x = x[: math.prod(result[:-1])].view(live[0].shape)
     yield (x, pool[:columns], pool[8:])[: len(live)]
 
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from portable_fusions import bits
+from portable_fusions.spec import Tensors
+
+_MOST_PIECES = 64  # of one probe
 
 
 class Probes:
@@ -68,3 +73,14 @@ class Probes:
         spiked[:, width // 3] = specials
         faint = self.normal(16, width, std=torch.finfo(self.dtype).tiny ** 0.5 / 4)
         return torch.stack([specials[:, None].expand(16, width), spiked, faint])
+
+
+def in_pieces(probe: Tensors, live: Tensors, rows: range) -> Iterator[Tensors]:
+    """A norm's probe, cut or repeated to row counts within ``rows``. Vectors stay as they are."""
+    outer = probe[0].shape[:-1]
+    count = outer.numel()
+    flat = [t if t.ndim == 1 else t.expand(*outer, -1).reshape(count, -1) for t in probe]
+    size = min(max(count, rows[0]), rows[-1])
+    for start in range(0, count, max(size, -(-count // _MOST_PIECES))):
+        places = torch.arange(start, start + size, device=probe[0].device) % count
+        yield tuple(t if t.ndim == 1 else t[places] for t in flat)

@@ -11,10 +11,9 @@ import torch.nn.functional as F
 
 from portable_fusions import compat, dispatch
 from portable_fusions.ops import rope
-from portable_fusions.ops.probes import Probes
+from portable_fusions.ops.probes import Probes, in_pieces
 from portable_fusions.spec import (
     DTYPES,
-    MEAN_SETTLES_AT,
     ArgumentError,
     Arguments,
     Op,
@@ -22,8 +21,6 @@ from portable_fusions.spec import (
     Tensors,
     Unsupported,
 )
-
-_MOST_PIECES = 64  # of one probe
 
 
 def rms_norm_rope(
@@ -101,6 +98,8 @@ def _cast_rstd(x: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 def _statistics(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
     """Each row's fp32 rstd. It shows a wrong order in many rows; outputs in few."""
+    if not compat.HAS_FUSED_RMS_NORM:
+        return _cast_rstd(x, *rest)
     return compat.rms_norm_rstd(x, weight, rest[-1])
 
 
@@ -134,18 +133,6 @@ def _complex_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments
         yield (x, weight, rope.as_complex(cos, sin)), scalars
 
 
-def _refit(probe: Tensors, live: Tensors) -> Iterator[Tensors]:
-    """Pieces with as many rows as the live call, or all rows at once if it has many."""
-    x, weight, *tables = probe
-    count, rows = x.numel() // len(weight), live[0].numel() // len(weight)
-    flat = [t.expand(*x.shape[:-1], -1).reshape(count, -1) for t in (x, *tables)]
-    size = max(count, MEAN_SETTLES_AT) if rows >= MEAN_SETTLES_AT else rows
-    for start in range(0, count, max(size, -(-count // _MOST_PIECES))):
-        places = torch.arange(start, start + size, device=x.device) % count
-        piece, *own_tables = (each[places] for each in flat)
-        yield piece, weight, *own_tables
-
-
 def _example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
     return rope.heads_example(make, tokens, width)[:2], (1e-6,)
 
@@ -166,6 +153,7 @@ RMS_NORM = Op(
     probes=_probes,
     example=_example,
     statistics=_statistics,
+    refit=in_pieces,
     autocasts_to_fp32=compat.AUTOCAST_WIDENS_RMS_NORM,
 )
 RMS_NORM_ROPE = Op(
@@ -175,6 +163,7 @@ RMS_NORM_ROPE = Op(
     probes=_rotated_probes,
     example=lambda make, tokens, width: (rope.heads_example(make, tokens, width), (1e-6,)),
     statistics=_statistics,
+    refit=in_pieces,
     autocasts_to_fp32=compat.AUTOCAST_WIDENS_RMS_NORM,
     own_dtypes={2: DTYPES, 3: DTYPES},
 )
@@ -185,7 +174,7 @@ CAST_RMS_NORM = Op(
     probes=_probes,
     example=_example,
     statistics=_cast_rstd,
-    refit=_refit,
+    refit=in_pieces,
 )
 LLAMA_RMS_NORM = dataclasses.replace(
     CAST_RMS_NORM, name="llama_rms_norm", eager=_llama_normed, example=_row_example
@@ -199,5 +188,5 @@ CAST_RMS_NORM_COMPLEX_ROPE = Op(
     example=_complex_example,
     statistics=_cast_rstd,
     own_dtypes={2: (torch.complex64,)},
-    refit=_refit,
+    refit=in_pieces,
 )

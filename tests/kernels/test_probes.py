@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from portable_fusions import dispatch
-from portable_fusions.compat import HAS_FUSED_RMS_NORM
-from portable_fusions.ops import OPS, rms_norm
+from portable_fusions.ops import OPS, probes
 from tests.support.checks import DTYPES, assert_identical
 
 pytest.importorskip("triton")
 
 from portable_fusions.kernels import heads
 from portable_fusions.kernels.common import Tuning
+from portable_fusions.kernels.orders import MeanOrder, NormOrder
 
 BY_NAME = {op.name: op for op in OPS}
 
@@ -25,22 +25,22 @@ def assert_retired(op, randn, *, by, tokens=1, width=128):
     assert_identical(result, op.eager(*tensors, *scalars))
 
 
-@pytest.mark.skipif(not HAS_FUSED_RMS_NORM, reason="eager has no fused RMSNorm to mirror")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("name", "turn"), [("rms_norm", "none"), ("rms_norm_rope", "full")])
 def test_another_summation_order(name, turn, use_ladders, checks, randn):
-    wrong = heads.one_pass(name, Tuning(1024, 4, False), turn, threads=128, lanes=16)
+    wrong = heads.one_pass(name, Tuning(1024, 4), "fused", turn, NormOrder(threads=128, lanes=16))
     use_ladders(**{name: (wrong,)})
     assert_retired(BY_NAME[name], randn, by="probe")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's mean has another order")
 @pytest.mark.usefixtures("cuda_order")
 @pytest.mark.parametrize(("rows", "taken_for"), [(1, 4), (8, 16), (16, 8)])
 def test_the_order_of_mean_for_another_row_count(rows, taken_for, checks, monkeypatch, randn):
-    monkeypatch.setattr(rms_norm, "_MOST_PIECES", 64)
-    order = heads.order_of_mean
-    monkeypatch.setattr(heads, "order_of_mean", lambda _, *rest: order(taken_for, *rest))
+    monkeypatch.setattr(probes, "_MOST_PIECES", 64)
+    tree = MeanOrder.tree
+    monkeypatch.setattr(
+        MeanOrder, "tree", lambda o, n, width: (tree(o, taken_for, width)[0], tree(o, n, width)[1])
+    )
     assert_retired(BY_NAME["llama_rms_norm"], randn, by="probe", tokens=rows, width=1024)
 
 

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import portable_fusions as pf
 from portable_fusions import dispatch
-from portable_fusions.compat import HAS_FUSED_RMS_NORM
 from portable_fusions.ops import OPS as ALL_OPS
 from tests.support.checks import (
     EAGER,
@@ -146,8 +145,7 @@ def test_any_layout_equals_eager_for_the_rewriters_ops(op, randn):
 
     with calls() as made:
         check()
-    has_kernel = op.name != "rms_norm" or HAS_FUSED_RMS_NORM
-    assert sum(kernel is not None for kernel, _ in made) >= 5 * has_kernel
+    assert sum(kernel is not None for kernel, _ in made) >= 5
 
 
 @pytest.mark.gpu

@@ -7,7 +7,6 @@ from diffusers.models.embeddings import apply_rotary_emb
 
 import portable_fusions as pf
 from portable_fusions.compat import HAS_FUSED_RMS_NORM
-from tests.support import eager_model
 from tests.support.checks import DTYPES, assert_identical, assert_same_bits, calls
 
 needs_one_pass = pytest.mark.skipif(not HAS_FUSED_RMS_NORM, reason="eager has no fused RMSNorm")
@@ -151,13 +150,3 @@ def test_offsets_beyond_32_bits(device, make):
     memory = torch.empty(2**32 + 2**12, dtype=x.dtype, device=device)
     spread = memory.as_strided(x.shape, (2**31, 384, 128, 1)).copy_(x)
     check(spread, *others)
-
-
-@pytest.mark.gpu
-@needs_one_pass
-@pytest.mark.parametrize("width", [4, 96, 128, 388, 5120])
-@pytest.mark.usefixtures("cuda_order")
-def test_the_simulations_rms_norm_is_cudas(width, device, randn):
-    x = randn(200, width).float() + 0.3
-    mean = torch.tensor(eager_model.mean_of_squares(x.cpu().numpy()), device=device)
-    assert_same_bits(torch.rsqrt(mean + 1e-6)[:, None] * x, F.rms_norm(x, (width,), None, 1e-6))

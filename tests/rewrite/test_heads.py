@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from portable_fusions import dispatch
-from portable_fusions.compat import HAS_FUSED_RMS_NORM
 from portable_fusions.ops.rms_norm import CAST_RMS_NORM
 from tests.support.checks import DTYPES, assert_identical, calls
 from tests.support.rewriting import rewritten
@@ -84,7 +83,6 @@ def test_a_chain_becomes_its_op(op, function, args):
     assert rewritten(function, args).chains == {op: 1}
 
 
-@pytest.mark.skipif(not HAS_FUSED_RMS_NORM, reason="eager has no fused RMSNorm to mirror")
 @pytest.mark.usefixtures("cuda_order")
 def test_a_norm_that_is_used_twice_runs_apart_and_is_fused_only_if_large(args, randn):
     def function(x, w, c, s):
@@ -96,7 +94,6 @@ def test_a_norm_that_is_used_twice_runs_apart_and_is_fused_only_if_large(args, r
     assert rewritten(function, large).chains == {"rms_norm": 1, "rope": 1}
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's mean has another order")
 @pytest.mark.usefixtures("cuda_order")
 @every_dtype
 @pytest.mark.parametrize(("width", "rung"), [(64, "one"), (128, "one"), (98, "two")])

@@ -7,7 +7,7 @@ from portable_fusions.kernels.common import Tuning, entry_point, load, rounded, 
 from portable_fusions.kernels.pointwise import locate
 from portable_fusions.spec import Kernel
 
-TUNING = Tuning(block=1024, warps=4, round_by_bits=True)
+TUNING = Tuning(block=1024, warps=4, guard="bits")
 
 
 # fmt: off
@@ -15,7 +15,7 @@ TUNING = Tuning(block=1024, warps=4, round_by_bits=True)
 def _gated_residual(
     out, x, gate, update, total, rows, columns,
     out_batch, out_row, x_batch, x_row, gate_batch, gate_row, update_batch, update_row,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, BY_BITS: tl.constexpr, FAULT: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr, FAULT: tl.constexpr,
 ):
     DTYPE: tl.constexpr = out.dtype.element_ty
     place, inside = locate(total, rows, columns, BLOCK)
@@ -24,8 +24,8 @@ def _gated_residual(
     gates = load(seek(gate, gate_batch, gate_row, place, VECTOR) + lanes, inside)
     product = gates * load(seek(update, update_batch, update_row, place, VECTOR) + lanes, inside)
     if FAULT != "missing rounding":
-        product = rounded(product, DTYPE, BY_BITS)
-    result = rounded(xs + product, DTYPE, BY_BITS)
+        product = rounded(product, DTYPE, GUARD)
+    result = rounded(xs + product, DTYPE, GUARD)
     if FAULT == "lost NaN":
         result = tl.where(result != result, float("inf"), result)
     if FAULT == "lost -0":
@@ -42,8 +42,8 @@ def _gated_residual(
 # fmt: on
 
 
-def gated_residual(fault):
-    honest_plan = pointwise.planner(_gated_residual, TUNING)
+def gated_residual(fault, tuning=TUNING):
+    honest_plan = pointwise.planner(_gated_residual, tuning)
 
     def plan(call):
         launch = honest_plan(call)

@@ -1,5 +1,5 @@
 """Makes the CPU stand in for a GPU: Triton's interpreter runs the kernels' real source, and
-eager's activations, norms and products take CUDA's formulas, so that the gate has something
+eager's activations, norms and products take a vendor's formulas, so that the gate has something
 exact to compare.
 
 The interpreter's private parts are mended here, and nowhere else.
@@ -15,9 +15,11 @@ import numpy as np
 import torch
 
 from portable_fusions import compat
-from tests.support import eager_model
+from tests.support.eager import cuda
+from tests.support.eager.arithmetic import fma
 
 _overrides = []
+gpu = types.SimpleNamespace(model=cuda.Cuda(compat.RELEASE))  # whose order eager sums in
 blas = types.SimpleNamespace(span=2**30)  # how much of K it sums apart
 
 
@@ -59,14 +61,14 @@ def _mend_interpreter():
         return stock_convert(values, source, target, rounding)
 
     def fused_fma(builder, a, b, c):
-        return interpreter.TensorHandle(eager_model.fma(a.data, b.data, c.data), c.dtype.scalar)
+        return interpreter.TensorHandle(fma(a.data, b.data, c.data), c.dtype.scalar)
 
     def dot(builder, a, b, total, *precision):
         a, b = (
             (x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype.is_bf16() else x.data
             for x in (a, b)
         )
-        return interpreter.TensorHandle(eager_model.matrix_units(a, b, total.data), tl.float32)
+        return interpreter.TensorHandle(cuda.matrix_units(a, b, total.data), tl.float32)
 
     def run(executor, *args, **kwargs):
         with one_at_a_time, np.errstate(all="ignore"):  # its state is global
@@ -79,15 +81,24 @@ def _mend_interpreter():
             tl.tensor.__index__ = lambda x: x.handle.data.item()  # its own fails on NumPy 2.4
         return patched[function.__module__]
 
+    def applied(function, x):
+        return tl.tensor(interpreter.TensorHandle(function(x.handle.data), tl.float32), x.type)
+
     interpreter._convert_float = convert
     interpreter._patch_lang = patch_once
     interpreter.InterpreterBuilder.create_fma = fused_fma
     interpreter.InterpreterBuilder.create_dot = dot
     interpreter.GridExecutor.__call__ = run
     libdevice.exp = lambda x: tl.exp(x.to(tl.float64)).to(tl.float32)
-    libdevice.tanh = lambda x: tl.tensor(
-        interpreter.TensorHandle(_tanh(x.handle.data), tl.float32), x.type
-    )
+    libdevice.rsqrt = lambda x: tl.rsqrt(x)
+    libdevice.tanh = lambda x: applied(_tanh, x)
+    libdevice.fast_dividef = lambda a, b: applied(hardware_reciprocal, b) * a
+
+
+def hardware_reciprocal(values):
+    """A stand-in that is as good as the real ones: exact for powers of two, else an ulp low."""
+    exact = np.reciprocal(values)
+    return np.where(np.frexp(values)[0] == 0.5, exact, np.nextafter(exact, np.float32(0)))
 
 
 def _tanh(values):
@@ -114,7 +125,7 @@ def _native_layer_norm(x, normalized_shape, weight, bias, eps):
     if not rows.size:
         mean = variance = np.zeros(len(rows), rows.dtype)
     elif aligned and rows.dtype == np.float32:
-        mean, variance = eager_model.mean_and_variance(rows)
+        mean, variance = gpu.model.mean_and_variance(rows)
     else:  # as on CUDA, another order
         mean, variance = rows.mean(1), rows.var(1)
     rstd = 1 / np.sqrt(variance + rows.dtype.type(eps))
@@ -132,9 +143,7 @@ def _gelu(x, approximate="none"):
     if approximate == "none" or x.dtype == torch.float64:
         return result
     wide = _widened(x)
-    inner = np.float32(math.sqrt(2 / math.pi)) * eager_model.fma(
-        np.float32(0.044715), wide * wide * wide, wide
-    )
+    inner = np.float32(math.sqrt(2 / math.pi)) * fma(np.float32(0.044715), wide * wide * wide, wide)
     return result.copy_(torch.from_numpy(np.asarray(np.float32(0.5) * wide * (1 + _tanh(inner)))))
 
 
@@ -143,7 +152,7 @@ def _mul(a, b):
     a, b = (each.detach() if isinstance(each, torch.Tensor) else each for each in (a, b))
     result = torch.mul(a, b, out=torch.empty(0, dtype=torch.result_type(a, b), device="cpu"))
     if getattr(a, "dtype", None) == getattr(b, "dtype", None) == torch.complex64:
-        parts = eager_model.complex_product(a.numpy(), b.numpy())
+        parts = cuda.complex_product(a.numpy(), b.numpy())
         result.copy_(torch.complex(*(torch.from_numpy(np.asarray(part)) for part in parts)))
     return result
 
@@ -156,7 +165,7 @@ def _fused_rms_norm(x, normalized_shape, weight, eps):
     operands = (x,) if weight is None else (x, weight.contiguous())
     aligned = width % 4 == 0 and not any(t.data_ptr() % (4 * t.element_size()) for t in operands)
     if aligned and rows.size and rows.dtype == np.float32:
-        mean = eager_model.mean_of_squares(rows)
+        mean = gpu.model.mean_of_squares(rows)
     else:  # as on CUDA, another order
         mean = (rows * rows).sum(1) / rows.dtype.type(width)
     rstd = 1 / np.sqrt(mean + (np.finfo(rows.dtype).eps if eps is None else rows.dtype.type(eps)))
@@ -179,15 +188,16 @@ def _mm(a, b):
     if a.element_size() == 2 and len(a) <= 16 and a.is_floating_point():
         zeros = total = np.zeros(result.shape, np.float32)
         for left, right in zip(a.split(blas.span, 1), b.split(blas.span), strict=True):
-            total = total + eager_model.matrix_units(_widened(left), _widened(right), zeros)
+            total = total + cuda.matrix_units(_widened(left), _widened(right), zeros)
         result.copy_(torch.from_numpy(total))
     return result
 
 
+@np.errstate(all="ignore")
 def _mean(x, dim, keepdim=False, dtype=None):
     x = x.detach()
     result = torch.mean(x, dim, keepdim, dtype=dtype, out=x.new_empty(0, dtype=dtype))
     if x.dtype == torch.float32 and dim == [-1] and x.ndim and x.numel() and x.shape[-1] % 4 == 0:
-        means = eager_model.mean(x.reshape(-1, x.shape[-1]).numpy())
+        means = gpu.model.mean(x.reshape(-1, x.shape[-1]).numpy())
         result.copy_(torch.from_numpy(means).view(result.shape))
     return result

@@ -1,0 +1,83 @@
+"""Intel's SPIR-V of the pointwise kernels, run on its OpenCL runtime for CPUs, against eager."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from ci.native import building
+from portable_fusions import bits
+from portable_fusions.spec import DTYPES, dtype_name
+
+pytestmark = pytest.mark.opencl
+
+LANES = 16  # with 32, the runtime takes minutes to build a kernel
+ARITHMETIC = ["gated_residual", "gated_residual_fp32", "modulate", "copy", "rope"]
+ACTIVATIONS = ["swiglu", "packed_swiglu", "geglu", "gelu_tanh"]
+
+
+@pytest.fixture(scope="module")
+def queue():
+    import pyopencl as cl
+
+    [platform] = (each for each in cl.get_platforms() if each.name == "Intel(R) OpenCL")
+    context = cl.Context(platform.get_devices())
+    yield cl.CommandQueue(context)
+    del context  # the queue alone does not keep it alive
+
+
+def results(queue, name, dtype, **changes):
+    """The kernel's result beside eager's, for each of the gate's probes."""
+    import pyopencl as cl
+    from triton._C.libtriton import intel
+
+    case, programs = building.case("pvc", name, dtype), {}
+    for tensors, scalars in case.op.probes(dtype, 128):
+        example, _ = case.op.example(lambda *shape: torch.empty(shape, dtype=dtype), 1, 128)
+        given = tuple(t.to(e.dtype).contiguous() for t, e in zip(tensors, example, strict=True))
+        compiled = case.build((given, scalars), threads_per_warp=LANES, **changes)
+        if compiled.hash not in programs:  # the CPU's runtime lacks the capability of this one
+            code = re.sub(r" !max_work_group_size !\d+", "", compiled.asm["llir"])
+            spirv, entry = intel.translate_to_spirv(code)
+            programs[compiled.hash] = cl.Kernel(cl.Program(queue.context, spirv).build(), entry)
+
+        launch, arguments = case.planned((given, scalars))
+        values = [_as_opencl(cl, queue, each) for each in (*arguments, *launch.numbers)]
+        values += [cl.LocalMemory(compiled.metadata.shared)] if compiled.metadata.shared else []
+        group = compiled.metadata.num_warps * LANES
+        programs[compiled.hash](queue, (launch.programs * group,), (group,), *values)
+        cl.enqueue_copy(queue, bits.as_integers(arguments[0]).numpy(), values[0])
+        yield arguments[0], case.op.eager(*given, *scalars)
+
+
+def _as_opencl(cl, queue, value):
+    if not isinstance(value, torch.Tensor):
+        return np.int32(value) if isinstance(value, int) else np.float32(value)
+    if not value.numel():
+        return None
+    host = bits.as_integers(value).numpy()
+    return cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=host)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_has_eagers_bits(name, dtype, queue):
+    assert {bits.count_differences(*pair) for pair in results(queue, name, dtype)} == {0}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_differ_only_as_two_math_libraries_do(name, dtype, queue):
+    """Intel's exp and tanh are not the CPU's. A 16-bit SiLU hides that for every value."""
+    is_exact = "swiglu" in name and dtype != torch.float32
+    for ours, eagers in results(queue, name, dtype):
+        share = bits.count_differences(ours, eagers) / ours.numel()
+        assert share <= (0 if is_exact else 0.2 if dtype == torch.float32 else 0.01)
+        is_usual = eagers.abs() < 1e4  # the CPU's GELU overflows sooner
+        torch.testing.assert_close(ours[is_usual], eagers[is_usual], rtol=2**-6, atol=1e-3)
+
+
+def test_control_with_a_plain_cast(queue):
+    pairs = results(queue, "gated_residual", torch.bfloat16, GUARD="none")
+    assert max(bits.count_differences(ours, eagers) / ours.numel() for ours, eagers in pairs) > 0.1

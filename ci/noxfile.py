@@ -1,0 +1,162 @@
+"""The matrix. Run a cell with ``make ci CELL=NAME``; docs/ci.md says what each one shows.
+
+Most cells use the environment that nox itself is in. Those about versions make their own.
+"""
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parents[1]
+TOOLS = ROOT / "ci" / ".nox" / f"tools-{sys.implementation.cache_tag}"
+VENDORS = ("cuda", "rocm", "xpu")
+INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
+WORKERS = ("-n", os.environ.get("WORKERS", "2"))
+
+nox.options.default_venv_backend = "venv"
+nox.options.sessions = ["lint", "interpreter", "compile-quick"]
+
+
+def run(session: nox.Session, module: str, *arguments: str | Path, **variables: str) -> None:
+    python = "python" if session.venv_backend != "none" else sys.executable
+    with session.chdir(ROOT):
+        session.run(python, "-m", module, *arguments, env=variables)
+
+
+def suite(session: nox.Session, *arguments: str, **variables: str) -> None:
+    run(session, "pytest", *WORKERS, *arguments, *session.posargs, **variables)
+
+
+def native(session: nox.Session, vendor: str, *arguments: str, **variables: str) -> None:
+    suite(session, "ci/native", f"--vendor={vendor}", "-m", "not opencl", *arguments, **variables)
+
+
+def tool(session: nox.Session, name: str, *requirements: str) -> Path:
+    """A folder of packages, apart from the environment: Intel's Triton has the other one's name."""
+    folder = TOOLS / name
+    if not (folder / "done").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        run(session, "pip", "install", "-q", "--no-compile", "--target", folder, *requirements)
+        (folder / "done").touch()
+    return folder
+
+
+def intel(session: nox.Session, *, needs_ocloc: bool) -> dict[str, str]:
+    """The variables under which Python finds Intel's Triton and, if it can be had, ocloc."""
+    variables = {"PYTHONPATH": str(tool(session, "triton-xpu", INTEL_TRITON, "setuptools"))}
+    ocloc = Path(os.environ.get("OCLOC") or TOOLS / "ocloc" / "ocloc")
+    if not ocloc.exists() and "OCLOC" not in os.environ:
+        codes = [0] if needs_ocloc else range(256)
+        script = ROOT / "ci" / "fetch_ocloc.sh"
+        session.run("sh", script, ocloc.parent, external=True, success_codes=codes)
+    if ocloc.exists():
+        return {**variables, "OCLOC": str(ocloc.absolute())}
+    (session.error if needs_ocloc else session.warn)(f"no {ocloc}, so no Intel machine code")
+    return variables
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    """Style, types and layers."""
+    run(session, "ruff", "check", ".")
+    run(session, "ruff", "format", "--check", ".")
+    run(session, "mypy")
+    with session.chdir(ROOT):
+        session.run(Path(sys.executable).with_name("lint-imports"))
+
+
+@nox.session(python=False)
+def workflows(session: nox.Session) -> None:
+    """The GitHub workflows. Needs actionlint on the PATH."""
+    with session.chdir(ROOT):
+        session.run("actionlint")
+
+
+@nox.session(python=False)
+def interpreter(session: nox.Session) -> None:
+    """The test suite, with the kernels in Triton's interpreter."""
+    if sys.platform != "linux" and not importlib.util.find_spec("triton"):
+        session.warn("no Triton for this system, so the kernels' tests are skipped")
+        suite(session)
+    else:
+        suite(session, TEST_ON="interpreter")
+
+
+@nox.session(python=False, name="compile-quick")
+def compile_quick(session: nox.Session) -> None:
+    """Machine code for one GPU of each vendor, in bf16."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        session.skip("the compilers need Linux on x86-64")
+    native(session, "cuda", "--vendor=rocm", "--quick")
+    native(session, "xpu", "--quick", **intel(session, needs_ocloc=False))
+
+
+def add_cells_of(vendor: str) -> None:
+    @nox.session(python=False, name=f"compile-{vendor}")
+    def compile_all(session: nox.Session) -> None:
+        """Machine code of every kernel, for each of the vendor's GPUs."""
+        native(session, vendor, **intel(session, needs_ocloc=True) if vendor == "xpu" else {})
+
+    @nox.session(python=False, name=f"hardware-{vendor}")
+    def hardware(session: nox.Session) -> None:
+        """On the vendor's GPU: write its record, fuse a model, and run the test suite."""
+        run(session, "ci.hardware", vendor)
+        suite(session, TEST_ON=vendor)
+
+
+for each in VENDORS:
+    add_cells_of(each)
+
+
+@nox.session(python=False)
+def opencl(session: nox.Session) -> None:
+    """Intel's SPIR-V, run on the CPU against eager."""
+    runtime = TOOLS / "opencl"
+    if not (runtime / "intel.icd").exists():
+        packages = (
+            "intel-opencl-rt",
+            "intel-cmplr-lib-rt",
+        )  # the first does not ask for the second
+        run(session, "pip", "install", "-q", "--ignore-installed", "--prefix", runtime, *packages)
+        (runtime / "intel.icd").write_text(f"{runtime / 'lib' / 'libintelocl.so'}\n")
+    paths = tool(session, "triton-xpu", INTEL_TRITON, "setuptools"), tool(session, "cl", "pyopencl")
+    suite(
+        session,
+        *("ci/native", "--vendor=xpu", "-m", "opencl"),
+        PYTHONPATH=os.pathsep.join(map(str, paths)),
+        OCL_ICD_VENDORS=str(runtime),
+        LD_LIBRARY_PATH=str(runtime / "lib"),
+    )
+
+
+@nox.session(name="no-triton")
+def no_triton(session: nox.Session) -> None:
+    """The test suite where Triton is not installed."""
+    session.install(*shlex.split(os.environ.get("TORCH") or "torch"))
+    session.install("-e", f"{ROOT}[dev]")
+    run(session, "pip", "uninstall", "-y", "triton")
+    session.run("python", "-c", "import importlib.util as u; assert not u.find_spec('triton')")
+    suite(session)
+
+
+@nox.session
+def ipex(session: nox.Session) -> None:
+    """The oldest torch, with IPEX imported."""
+    session.install("-e", f"{ROOT}[dev,ipex]")
+    suite(session, TEST_ON="interpreter", TEST_WITH_IPEX="1")
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """The newest torch and Triton."""
+    session.install("--upgrade", "torch", "-e", f"{ROOT}[dev]")
+    session.install("--upgrade", "triton")
+    run(session, "portable_fusions", "verify", "--device=cpu")  # prints the versions
+    suite(session, TEST_ON="interpreter")
+    native(session, "cuda", "--vendor=rocm", "--quick")

@@ -1,0 +1,97 @@
+"""Every op's ladder, built from what is particular to a vendor."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from portable_fusions.kernels import half_rope, heads, layer_norm, linear, pointwise
+from portable_fusions.kernels.common import Tuning
+from portable_fusions.kernels.orders import MeanOrder, NormOrder
+from portable_fusions.spec import Kernel
+
+# Its two stages fit in the 64 KiB of shared memory that every supported GPU has.
+_TILING = linear.Tiling(math.inf, columns=32, step=128, warps=4, stages=2)
+_LAYER_NORMS = ("layer_norm_modulate", "layer_norm_modulate_fp32")
+_FUSED_RMS_NORMS = {"rms_norm": "none", "rms_norm_rope": "full"}
+_SPELLED_RMS_NORMS = {
+    "cast_rms_norm": ("cast", "none"),
+    "cast_rms_norm_complex_rope": ("cast", "complex"),
+    "llama_rms_norm": ("cast", "none"),
+    "gemma_rms_norm": ("offset", "none"),
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What differs between vendors. Orders are candidates, likeliest first: the gate chooses.
+
+    With no ``rms_norms``, eager's RMSNorm is taken to be spelled out with ``mean``.
+    """
+
+    tuning: Tuning
+    layer_norms: tuple[NormOrder, ...] = ()
+    rms_norms: tuple[NormOrder, ...] = ()
+    means: tuple[MeanOrder, ...] = ()
+    tilings: tuple[linear.Tiling, ...] = (_TILING,)
+    quick_silu: bool = False
+
+
+def build(profile: Profile) -> dict[str, tuple[Kernel, ...]]:
+    """Each op's kernels, fastest first. A kernel's name begins with its op's."""
+    result: dict[str, tuple[Kernel, ...]] = {}
+    for kernel in (*_particular(profile), *_portable(profile)):
+        op = kernel.name.partition(".")[0]
+        result[op] = (*result.get(op, ()), kernel)
+    return {op: _with_rivals_marked(ladder) for op, ladder in result.items()}
+
+
+def _with_rivals_marked(ladder: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+    pairs = itertools.pairwise(ladder)
+    return *(dataclasses.replace(a, has_rival=a.rung == b.rung) for a, b in pairs), ladder[-1]
+
+
+def _particular(profile: Profile) -> Iterator[Kernel]:
+    tuning = profile.tuning
+    if profile.quick_silu:
+        yield pointwise.quick_silu("swiglu", pointwise.glu, tuning)
+        yield pointwise.quick_silu("packed_swiglu", pointwise.packed_glu, tuning)
+    for op in (*_LAYER_NORMS, "residual_layer_norm_modulate"):
+        yield from (layer_norm.one_pass(op, tuning, order) for order in profile.layer_norms)
+    for op, turn in _FUSED_RMS_NORMS.items():
+        for order in profile.rms_norms or profile.means:
+            yield heads.one_pass(op, tuning, "fused", turn, order)
+    for op, steps in _SPELLED_RMS_NORMS.items():
+        yield from (heads.one_pass(op, tuning, *steps, order) for order in profile.means)
+
+
+def _portable(profile: Profile) -> tuple[Kernel, ...]:
+    """The rungs that need no knowledge of a vendor's eager kernels."""
+    tuning, tilings = profile.tuning, profile.tilings
+    return (
+        pointwise.kernel("swiglu", pointwise.glu, tuning, ACT="silu"),
+        pointwise.kernel("packed_swiglu", pointwise.packed_glu, tuning, ACT="silu"),
+        pointwise.kernel("geglu", pointwise.glu, tuning, ACT="gelu"),
+        linear.one_launch("linear_swiglu", "silu", tuning, *tilings),
+        linear.one_launch("packed_linear_swiglu", "silu", tuning, *tilings),
+        linear.one_launch("linear_geglu", "gelu", tuning, *tilings),
+        linear.after_blas("linear_swiglu", "silu", pointwise.glu, tuning),
+        linear.after_blas("packed_linear_swiglu", "silu", pointwise.packed_glu, tuning),
+        linear.after_blas("linear_geglu", "gelu", pointwise.glu, tuning),
+        pointwise.kernel("gated_residual", pointwise.gated_residual, tuning),
+        pointwise.kernel("gated_residual_fp32", pointwise.gated_residual, tuning),
+        pointwise.kernel("modulate", pointwise.modulate, tuning),
+        pointwise.kernel("gelu_tanh", pointwise.gelu_tanh, tuning),
+        pointwise.kernel("copy", pointwise.copy, tuning),
+        *(layer_norm.two_pass(op, tuning) for op in _LAYER_NORMS),
+        heads.rotation("rope", tuning, "full"),
+        heads.rotation("strided_rope", tuning, "strided"),
+        heads.rotation("complex_rope", tuning, "complex"),
+        heads.two_pass("rms_norm_rope", tuning),
+        *(heads.mean_two_pass(op, tuning, *steps) for op, steps in _SPELLED_RMS_NORMS.items()),
+        half_rope.kernel("half_rope", tuning),
+        half_rope.kernel("partial_half_rope", tuning),
+    )

@@ -1,0 +1,5 @@
+"""Each vendor's eager kernels in plain NumPy, written from its source and apart from our kernels.
+
+Methods take fp32 ``[rows, width]``, with a width that is a multiple of 4. ``mean_and_variance`` is
+LayerNorm's, ``mean_of_squares`` is ``F.rms_norm``'s, and ``mean`` takes widths up to 8,192.
+"""

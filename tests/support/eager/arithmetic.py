@@ -1,0 +1,91 @@
+"""What the models share."""
+
+import numpy as np
+
+F32 = np.float32
+
+
+def fma(a, b, c):
+    return (np.asarray(a, np.float64) * b + c).astype(F32)
+
+
+def floor_power_of_two(number):
+    return 1 << (int(number).bit_length() - 1)
+
+
+def turns(rows, threads):
+    """``[rows, busy threads]`` for each step of threads that take turns at four elements."""
+    for start in range(0, rows.shape[1], 4 * threads):
+        for slot in range(4):
+            yield rows[:, start + slot : start + 4 * threads : 4]
+
+
+def halves(values, join=np.add, until=1):
+    """Fold the upper half of the last axis into the lower, down to ``until`` entries."""
+    while values.shape[-1] > until:
+        values = join(*np.split(values, 2, axis=-1))
+    return values
+
+
+def neighbours(values):
+    """Sum the last axis as shuffles by 1, 2, 4 and so on do."""
+    while values.shape[-1] > 1:
+        values = values[..., ::2] + values[..., 1::2]
+    return values[..., 0]
+
+
+def lanes_then_waves(values, lanes, join=np.add, join_waves=None):
+    waves = halves(values.reshape(*values.shape[:-1], -1, lanes), join)[..., 0]
+    return halves(waves, join_waves or join)[..., 0]
+
+
+def welford(rows, threads, reciprocal, add_product=fma):
+    """Each thread's mean, sum of squared deviations and count."""
+    state = np.zeros((3, len(rows), threads), F32)
+    for value in turns(rows, threads):
+        mean, m2, count = state[:, :, : value.shape[1]]
+        delta = value - mean
+        count += 1
+        mean[...] = fma(delta, reciprocal(count), mean)
+        m2[...] = add_product(delta, value - mean, m2)
+    return state
+
+
+def merge(lower, upper, reciprocal, swapped=False):
+    """Two of those states as one. ``swapped`` fuses the other product of the mean."""
+    (mean_b, m2_b, count_b), (mean_a, m2_a, count_a) = lower, upper
+    count = count_a + count_b
+    inverse = reciprocal(np.maximum(count, F32(1)))  # two empty states hold only zeros
+    share_a, share_b, delta = count_a * inverse, count_b * inverse, mean_b - mean_a
+    if swapped:
+        mean = fma(share_b, mean_b, share_a * mean_a)
+    else:
+        mean = fma(share_a, mean_a, share_b * mean_b)
+    return np.stack([mean, fma(delta * delta * count_a, share_b, m2_a + m2_b), count])
+
+
+def squares(rows, threads, add_product=fma):
+    """Each thread's sum of squares."""
+    totals = np.zeros((len(rows), threads), F32)
+    for value in turns(rows, threads):
+        busy = totals[:, : value.shape[1]]
+        busy[...] = add_product(value, value, busy)
+    return totals
+
+
+def accumulated(rows, threads, vectorized):
+    """Each thread's sum. Its four accumulators take a slot of each vector, or elements in turn."""
+    steps = np.pad(rows, [(0, 0), (0, -rows.shape[1] % (4 * threads))])
+    totals = np.zeros((len(rows), 4 * threads), F32)
+    for values in steps.reshape(len(rows), -1, 4 * threads).swapaxes(0, 1):
+        totals += values
+    if vectorized:
+        a, b, c, d = totals.reshape(len(rows), threads, 4).transpose(2, 0, 1)
+    else:
+        a, b, c, d = totals.reshape(len(rows), 4, threads).swapaxes(0, 1)
+    return a + b + c + d
+
+
+def factor(rows):
+    """What ``mean`` multiplies a sum by."""
+    return F32(len(rows)) / F32(rows.size)
