@@ -123,7 +123,7 @@ def _judge(trial: Trial, examine: Callable[[Trial], Any]) -> None:
         raise Unsupported(str(error)) from None
     except KernelFault as fault:
         if trial.kernel.has_rival and isinstance(fault, Mismatch):
-            _verdicts[signature] = f"a candidate for {trial.kernel.rung} lacks eager's order"
+            _verdicts[signature] = f"a candidate for {trial.kernel.rung} lacks eager's bits"
             return
         dtype = dtype_name(trial.call.out.dtype)
         _verdicts[signature] = reason = f"{trial.kernel.name} is retired for {dtype}: it {fault}"

@@ -111,7 +111,7 @@ class Kernel:
     A kernel with a reduction has ``recording``: it varies a launch so that the same code also
     writes the op's fp32 statistics into the given tensor. One that ``multiplies`` matrices takes
     the place of the vendor's BLAS, and must be shown to be the faster too. One that
-    ``has_rival`` is followed by another candidate for eager's order, so it may well differ.
+    ``has_rival`` is followed by another candidate for eager's arithmetic, so it may well differ.
     """
 
     name: str
@@ -123,8 +123,8 @@ class Kernel:
 
     @property
     def rung(self) -> str:
-        """Its name, less the candidate's: ``op``, or ``op.method``."""
-        return ".".join(self.name.split(".")[:2])
+        """Its name, which is ``op[.method][:candidate]``, without the candidate."""
+        return self.name.partition(":")[0]
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ def use_registry(use_ladders):
     from portable_fusions.backends import ladders
 
     def use(*args, **kwargs):
-        profile = registries.profile(*args, **kwargs)
+        profile = registries.profile(*args, **kwargs, **{"vendor": GPU.vendor} if GPU else {})
         built = ladders.build(profile if GPU else registries.quickened(profile))
         use_ladders(**built)
         return built

@@ -79,8 +79,8 @@ def test_mps_runs_eager_and_says_why(api, simulate, randn):
 def test_packed_swiglu_on_xpu_at_one_of_four_ranks_of_flux2_dev(simulate, checks, randn):
     """The registry as shipped chooses the kernel. Larger blocks then let the interpreter run it."""
     machine, x = simulate("xpu"), randn(4608, 2 * 4608)
-    assert_fused(pf.packed_swiglu, x[:2], kernel="packed_swiglu")
-    assert pf.explain(pf.packed_swiglu, x).kernel == "packed_swiglu"
+    assert_fused(pf.packed_swiglu, x[:2], kernel="packed_swiglu:sycl")
+    assert pf.explain(pf.packed_swiglu, x).kernel == "packed_swiglu:sycl"
     assert len(checks) == 1
 
     from portable_fusions.backends import ladders

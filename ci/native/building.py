@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -97,9 +98,10 @@ def registry(target: str, release: tuple[int, int] = RELEASES[0]) -> dict[str, t
 
 
 def case(target: str, name: str, dtype: torch.dtype, **sizes: int) -> Case:
-    """The first kernel whose name begins so."""
-    [op] = (op for op in OPS if op.name == name.partition(".")[0])
-    kernel = next(each for each in registry(target)[op.name] if each.name.startswith(name))
+    """The kernel of that name, or else the first whose name begins so."""
+    [op] = (op for op in OPS if op.name == re.split("[.:]", name)[0])
+    found = [each for each in registry(target)[op.name] if each.name.startswith(name)]
+    kernel = next((each for each in found if each.name == name), found[0])
     return Case(target, op, kernel, dtype, **sizes)
 
 

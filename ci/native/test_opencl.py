@@ -27,6 +27,34 @@ def queue():
     del context  # the queue alone does not keep it alive
 
 
+@pytest.fixture
+def as_sycl(queue, monkeypatch):
+    """Gives eager the activations of an Intel GPU: its formulas, on the runtime's built-ins."""
+    import pyopencl as cl
+
+    def activation(formula):
+        source = f"""#pragma OPENCL FP_CONTRACT OFF
+        kernel void f(global float *xs) {{
+            float x = xs[get_global_id(0)];
+            xs[get_global_id(0)] = {formula};
+        }}"""
+        program = cl.Program(queue.context, source).build("-cl-fp32-correctly-rounded-divide-sqrt")
+        kernel = cl.Kernel(program, "f")
+
+        def apply(x, approximate=None):
+            wide = x.to(torch.float32, copy=True).contiguous()
+            buffer = _as_opencl(cl, queue, wide)
+            kernel(queue, (wide.numel(),), None, buffer)
+            cl.enqueue_copy(queue, wide.numpy(), buffer)
+            return wide.to(x.dtype)
+
+        return apply
+
+    gelu = "0.5f * x * (1 + tanh(0.7978845608028654f * fma(0.044715f, x * x * x, x)))"
+    monkeypatch.setattr(torch.nn.functional, "silu", activation("x / (1 + exp(-x))"))
+    monkeypatch.setattr(torch.nn.functional, "gelu", activation(gelu))
+
+
 def results(queue, name, dtype, **changes):
     """The kernel's result beside eager's, for each of the gate's probes."""
     import pyopencl as cl
@@ -66,16 +94,21 @@ def test_arithmetic_has_eagers_bits(name, dtype, queue):
     assert {bits.count_differences(*pair) for pair in results(queue, name, dtype)} == {0}
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
+@pytest.mark.parametrize("name", ["swiglu", "swiglu:sycl", "packed_swiglu"])
+def test_a_16_bit_silu_has_the_bits_of_the_cpus_own_eager(name, dtype, queue):
+    assert {bits.count_differences(*pair) for pair in results(queue, name, dtype)} == {0}
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_differ_only_as_two_math_libraries_do(name, dtype, queue):
-    """Intel's exp and tanh are not the CPU's. A 16-bit SiLU hides that for every value."""
-    is_exact = "swiglu" in name and dtype != torch.float32
-    for ours, eagers in results(queue, name, dtype):
-        share = bits.count_differences(ours, eagers) / ours.numel()
-        assert share <= (0 if is_exact else 0.2 if dtype == torch.float32 else 0.01)
-        is_usual = eagers.abs() < 1e4  # the CPU's GELU overflows sooner
-        torch.testing.assert_close(ours[is_usual], eagers[is_usual], rtol=2**-6, atol=1e-3)
+def test_activations_have_the_bits_of_eagers_formulas_on_this_runtime(name, dtype, queue, as_sycl):
+    pairs = results(queue, f"{name}:sycl", dtype)
+    assert {bits.count_differences(*pair) for pair in pairs} == {0}
+
+
+def test_control_with_libdevices_tanh(queue, as_sycl):
+    assert any(bits.count_differences(*pair) for pair in results(queue, "gelu_tanh", torch.float32))
 
 
 def test_control_with_a_plain_cast(queue):

@@ -66,7 +66,7 @@ def test_amd_keeps_the_sign_of_a_zero_product_in_fp16(target):
 @pytest.mark.vendors("rocm", "xpu")
 def test_the_hardwares_reciprocal_is_not_folded_to_ieees(target):
     hardware, ieee = (
-        code_of(target, f"layer_norm_modulate.one_pass.{kind}_rcp", torch.bfloat16)
+        code_of(target, f"layer_norm_modulate.one_pass:{kind}_rcp", torch.bfloat16)
         for kind in ("hardware", "ieee")
     )
     assert hardware.count("reciprocals") >= 12 > ieee.count("reciprocals")  # one to each count

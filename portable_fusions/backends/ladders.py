@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from portable_fusions.kernels import half_rope, heads, layer_norm, linear, pointwise
 from portable_fusions.kernels.common import Tuning
@@ -15,6 +16,17 @@ from portable_fusions.spec import Kernel
 
 # Its two stages fit in the 64 KiB of shared memory that every supported GPU has.
 _TILING = linear.Tiling(math.inf, columns=32, step=128, warps=4, stages=2)
+_ACTIVATIONS = {
+    "swiglu": (pointwise.glu, "silu"),
+    "packed_swiglu": (pointwise.packed_glu, "silu"),
+    "geglu": (pointwise.glu, "gelu"),
+    "gelu_tanh": (pointwise.gelu_tanh, "gelu"),
+}
+_PRODUCTS = {
+    "linear_swiglu": "swiglu",
+    "packed_linear_swiglu": "packed_swiglu",
+    "linear_geglu": "geglu",
+}
 _LAYER_NORMS = ("layer_norm_modulate", "layer_norm_modulate_fp32")
 _FUSED_RMS_NORMS = {"rms_norm": "none", "rms_norm_rope": "full"}
 _SPELLED_RMS_NORMS = {
@@ -38,13 +50,14 @@ class Profile:
     means: tuple[MeanOrder, ...] = ()
     tilings: tuple[linear.Tiling, ...] = (_TILING,)
     quick_silu: bool = False
+    sycl_math: bool = False
 
 
 def build(profile: Profile) -> dict[str, tuple[Kernel, ...]]:
     """Each op's kernels, fastest first. A kernel's name begins with its op's."""
     result: dict[str, tuple[Kernel, ...]] = {}
-    for kernel in (*_particular(profile), *_portable(profile)):
-        op = kernel.name.partition(".")[0]
+    for kernel in (*_one_pass(profile), *_activations(profile), *_portable(profile.tuning)):
+        op = kernel.rung.partition(".")[0]
         result[op] = (*result.get(op, ()), kernel)
     return {op: _with_rivals_marked(ladder) for op, ladder in result.items()}
 
@@ -54,11 +67,8 @@ def _with_rivals_marked(ladder: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
     return *(dataclasses.replace(a, has_rival=a.rung == b.rung) for a, b in pairs), ladder[-1]
 
 
-def _particular(profile: Profile) -> Iterator[Kernel]:
+def _one_pass(profile: Profile) -> Iterator[Kernel]:
     tuning = profile.tuning
-    if profile.quick_silu:
-        yield pointwise.quick_silu("swiglu", pointwise.glu, tuning)
-        yield pointwise.quick_silu("packed_swiglu", pointwise.packed_glu, tuning)
     for op in (*_LAYER_NORMS, "residual_layer_norm_modulate"):
         yield from (layer_norm.one_pass(op, tuning, order) for order in profile.layer_norms)
     for op, turn in _FUSED_RMS_NORMS.items():
@@ -68,23 +78,31 @@ def _particular(profile: Profile) -> Iterator[Kernel]:
         yield from (heads.one_pass(op, tuning, *steps, order) for order in profile.means)
 
 
-def _portable(profile: Profile) -> tuple[Kernel, ...]:
-    """The rungs that need no knowledge of a vendor's eager kernels."""
+def _activations(profile: Profile) -> Iterator[Kernel]:
     tuning, tilings = profile.tuning, profile.tilings
+
+    def candidates(make: Callable[[str], Kernel], act: str) -> Iterator[Kernel]:
+        if profile.sycl_math:
+            kernel = make(f"sycl {act}")
+            yield dataclasses.replace(kernel, name=f"{kernel.name}:sycl")
+        yield make(act)
+
+    for op, (source, act) in _ACTIVATIONS.items():
+        if profile.quick_silu and act == "silu":
+            yield pointwise.quick_silu(op, source, tuning)
+        yield from candidates(partial(pointwise.activation, op, source, tuning), act)
+    for op, then in _PRODUCTS.items():
+        source, act = _ACTIVATIONS[then]
+        yield from candidates(partial(linear.one_launch, op, tuning, tilings), act)
+        yield from candidates(partial(linear.after_blas, op, source, tuning), act)
+
+
+def _portable(tuning: Tuning) -> tuple[Kernel, ...]:
+    """The other rungs that need no knowledge of a vendor's eager kernels."""
     return (
-        pointwise.kernel("swiglu", pointwise.glu, tuning, ACT="silu"),
-        pointwise.kernel("packed_swiglu", pointwise.packed_glu, tuning, ACT="silu"),
-        pointwise.kernel("geglu", pointwise.glu, tuning, ACT="gelu"),
-        linear.one_launch("linear_swiglu", "silu", tuning, *tilings),
-        linear.one_launch("packed_linear_swiglu", "silu", tuning, *tilings),
-        linear.one_launch("linear_geglu", "gelu", tuning, *tilings),
-        linear.after_blas("linear_swiglu", "silu", pointwise.glu, tuning),
-        linear.after_blas("packed_linear_swiglu", "silu", pointwise.packed_glu, tuning),
-        linear.after_blas("linear_geglu", "gelu", pointwise.glu, tuning),
         pointwise.kernel("gated_residual", pointwise.gated_residual, tuning),
         pointwise.kernel("gated_residual_fp32", pointwise.gated_residual, tuning),
         pointwise.kernel("modulate", pointwise.modulate, tuning),
-        pointwise.kernel("gelu_tanh", pointwise.gelu_tanh, tuning),
         pointwise.kernel("copy", pointwise.copy, tuning),
         *(layer_norm.two_pass(op, tuning) for op in _LAYER_NORMS),
         heads.rotation("rope", tuning, "full"),

@@ -37,4 +37,5 @@ def profile(device: Device) -> Profile:
         rms_norms=(norm(),) if is_recent else (),
         means=(mean,),
         tilings=TILINGS,
+        sycl_math=device.vendor == "xpu",  # no other compiler must meet it
     )

@@ -53,12 +53,12 @@ def _rungs(ladder: list[Kernel]) -> list[list[Kernel]]:
 def _check_rung(
     where: Device, op: Op, candidates: list[Kernel], dtype: torch.dtype, width: int
 ) -> list[dict[str, Any]]:
-    """Of several candidates for eager's order, one is enough. The others must still run."""
+    """Of several candidates for eager's arithmetic, one is enough. The others must still run."""
     checks = [_check(where, op, kernel, dtype, width) for kernel in candidates]
     if match := next((check["kernel"] for check, _ in checks if check["values_compared"]), None):
         for check, has_run in checks:
             if check["fault"] and has_run:
-                check.update(fault=None, skipped=f"eager has the order of {match}")
+                check.update(fault=None, skipped=f"{match} has eager's bits")
     return [check for check, _ in checks]
 
 

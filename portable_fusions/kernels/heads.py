@@ -222,7 +222,7 @@ def one_pass(op: str, tuning: Tuning, norm: str, turn: str, order: NormOrder | M
 
         return dataclasses.replace(launch, prepare=prepare)
 
-    return Kernel(f"{op}.one_pass.{order.name}".rstrip("."), plan, recording)
+    return Kernel(f"{op}.one_pass:{order.name}".rstrip(":"), plan, recording)
 
 
 def _as_norm(order: NormOrder, x: View) -> Summing:

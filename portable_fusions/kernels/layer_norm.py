@@ -194,7 +194,7 @@ def one_pass(op: str, tuning: Tuning, order: NormOrder) -> Kernel:
         )
         return _with_statistics(launch, NO_STATISTICS, record=0)
 
-    return Kernel(f"{op}.one_pass.{order.name}".rstrip("."), plan, recording=_with_statistics)
+    return Kernel(f"{op}.one_pass:{order.name}".rstrip(":"), plan, recording=_with_statistics)
 
 
 def two_pass(op: str, tuning: Tuning) -> Kernel:

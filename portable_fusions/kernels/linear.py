@@ -108,7 +108,7 @@ def _check_rows(call: Call) -> int:
     return rows
 
 
-def one_launch(op: str, act: str, tuning: Tuning, *tilings: Tiling) -> Kernel:
+def one_launch(op: str, tuning: Tuning, tilings: tuple[Tiling, ...], act: str) -> Kernel:
     """For two weights, or for one that holds the gate's rows and then the others."""
 
     def plan(call: Call) -> Launch:
@@ -145,7 +145,7 @@ def _with_weight_twice(tensors: Tensors, scalars: Scalars) -> Arguments:
     return (*tensors, tensors[1]), scalars
 
 
-def after_blas(op: str, act: str, source: Any, tuning: Tuning) -> Kernel:
+def after_blas(op: str, source: Any, tuning: Tuning, act: str) -> Kernel:
     """Eager's own projections, whatever their order, and then one kernel for the rest."""
     plan_rest = pointwise.planner(source, tuning, ACT=act)
 

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from portable_fusions.kernels import sycl
 from portable_fusions.kernels.common import (
     Tuning,
     as_int32,
@@ -44,15 +45,19 @@ def activated(x: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
     gelu:  (0.5 * x) * (1 + tanh(sqrt(2 / pi) * fma(0.044715, x * x * x, x)))
 
     A quick silu takes the hardware's approximate exp and division, which is exact only where r()
-    hides their error. The gate settles that for a 16-bit dtype, by trying every value.
+    hides their error. The gate settles that for a 16-bit dtype, by trying every value. The sycl
+    ones take Intel's built-in exp and tanh.
     """
     if ACT == "quick silu":
         result = x / (1.0 + tl.exp(-x))
     elif ACT == "silu":
         result = tl.div_rn(x, 1.0 + libdevice.exp(-x))
+    elif ACT == "sycl silu":
+        result = tl.div_rn(x, 1.0 + sycl.exp(-x))
     else:
         inner = 0.7978845608028654 * tl.fma(0.044715, x * x * x, x)
-        result = 0.5 * x * (1.0 + libdevice.tanh(inner))
+        tanh = sycl.tanh(inner) if ACT == "sycl gelu" else libdevice.tanh(inner)
+        result = 0.5 * x * (1.0 + tanh)
     return result
 
 
@@ -166,13 +171,13 @@ def gelu_tanh(
     total: tl.int32, rows: tl.int32, columns: tl.int32,
     out_batch: tl.int32, out_row: tl.int32,
     x_batch: tl.int32, x_row: tl.int32,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr, ACT: tl.constexpr,
 ) -> None:
-    """r(gelu(x))"""
+    """r(activated(x)), for a gelu"""
     place, inside = locate(total, rows, columns, BLOCK)
     lanes = tl.arange(0, VECTOR)[None, :]
     xs = load(seek(x, x_batch, x_row, place, VECTOR) + lanes, inside)
-    result = rounded(activated(xs, "gelu"), out.dtype.element_ty, GUARD)
+    result = rounded(activated(xs, ACT), out.dtype.element_ty, GUARD)
     tl.store(seek(out, out_batch, out_row, place, VECTOR) + lanes, result, inside)
 
 
@@ -218,8 +223,12 @@ def planner(source: Any, tuning: Tuning, **constants: Any) -> Callable[[Call], L
     return plan
 
 
-def kernel(op: str, source: Any, tuning: Tuning, **constants: Any) -> Kernel:
-    return Kernel(op, planner(source, tuning, **constants))
+def kernel(op: str, source: Any, tuning: Tuning) -> Kernel:
+    return Kernel(op, planner(source, tuning))
+
+
+def activation(op: str, source: Any, tuning: Tuning, act: str) -> Kernel:
+    return Kernel(op, planner(source, tuning, ACT=act))
 
 
 def quick_silu(op: str, source: Any, tuning: Tuning) -> Kernel:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from portable_fusions.cli import main
 
@@ -14,4 +15,5 @@ def run(capsys):
             return json.loads(output.out)
         return output.err if status == 2 else output.out
 
-    return run
+    yield run
+    torch.set_default_dtype(torch.float32)  # diffusers leaves its own set when a load fails

@@ -49,7 +49,7 @@ def reciprocal_of(device):
 
 
 def candidate(op, name, registry, device):
-    profile = registries.profile(**{"release": (2, 14), **registry})
+    profile = registries.profile(registry["vendor"], **{"release": (2, 14), **registry})
     if device.type == "cpu":
         profile = registries.quickened(profile)
     [kernel] = (k for k in ladders.build(profile)[op.name] if k.name == f"{op.name}.{name}")
@@ -74,7 +74,7 @@ def rstd(variance, device):
 
 def case(registry, name, model, **changes):
     label = "-".join([*map(str, registry.values()), name, *map(str, changes.values())])
-    return pytest.param(registry, f"one_pass.{name}".rstrip("."), model, changes, id=label)
+    return pytest.param(registry, f"one_pass:{name}".rstrip(":"), model, changes, id=label)
 
 
 CUDA, CDNA, XPU = ({"vendor": vendor} for vendor in ("cuda", "rocm", "xpu"))

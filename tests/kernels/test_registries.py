@@ -99,8 +99,8 @@ def test_the_gate_finds_the_candidate_without_a_warning(
     eager_is(model)
     use_registry(vendor, architecture, (2, 13))
     args = arguments(pf.layer_norm_modulate, randn, 3, 1156)
-    reason = assert_fused(pf.layer_norm_modulate, *args, kernel=f"one_pass.{chosen}")
-    assert "lacks eager's order" in reason
+    reason = assert_fused(pf.layer_norm_modulate, *args, kernel=f"one_pass:{chosen}")
+    assert "lacks eager's bits" in reason
 
 
 @pytest.mark.usefixtures("cuda_order")
@@ -127,7 +127,7 @@ def test_a_wrong_guess_at_intels_thread_count_costs_no_bits(eager_is, use_regist
 @pytest.mark.parametrize(
     ("model", "status", "outcomes"),
     [
-        (Rocm(32), 0, ["eager has the order of", "identical", "identical"]),
+        (Rocm(32), 0, ["ieee_rcp has eager's bits", "identical", "identical"]),
         (Rocm(64), 1, ["differs from eager", "differs from eager", "identical"]),
     ],
 )

@@ -9,10 +9,10 @@ from portable_fusions import backends, compat
 USUAL = {"cuda": "sm80", "rocm": "gfx942", "xpu": "pvc"}
 
 
-def profile(vendor, architecture=None, release=compat.RELEASE, **traits):
+def profile(vendor, /, architecture=None, release=compat.RELEASE, **traits):
     """What the registry chooses under that release of torch."""
-    traits = {"most_threads": 1024, "execution_units": 512, **traits}
-    device = SimpleNamespace(vendor=vendor, architecture=architecture or USUAL[vendor], **traits)
+    traits = {"vendor": vendor, "most_threads": 1024, "execution_units": 512, **traits}
+    device = SimpleNamespace(architecture=architecture or USUAL[vendor], **traits)
     with mock.patch.multiple(compat, RELEASE=release, HAS_FUSED_RMS_NORM=release >= (2, 9)):
         return backends.profile(vendor, device)
 

@@ -47,6 +47,8 @@ def _mend_interpreter():
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
+    from portable_fusions.kernels import sycl
+
     stock_convert = interpreter._convert_float
     stock_run = interpreter.GridExecutor.__call__
     stock_patch, patched = interpreter._patch_lang, {}
@@ -92,6 +94,7 @@ def _mend_interpreter():
     libdevice.exp = lambda x: tl.exp(x.to(tl.float64)).to(tl.float32)
     libdevice.rsqrt = lambda x: tl.rsqrt(x)
     libdevice.tanh = lambda x: applied(_tanh, x)
+    sycl.exp, sycl.tanh = libdevice.exp, libdevice.tanh
     libdevice.fast_dividef = lambda a, b: applied(hardware_reciprocal, b) * a
 
 
