@@ -1,7 +1,7 @@
 # BACKEND (cuda, rocm or xpu) installs that vendor's torch, into an environment of its own.
 # Otherwise TORCH and TRITON are the pip requirements.
 PYTHON ?= python3
-ifdef BACKEND
+ifeq ($(origin BACKEND),command line)
 ifeq ($(wildcard backends/$(BACKEND)/requirements.txt),)
 $(error unknown BACKEND '$(BACKEND)'; valid backends: cuda, rocm, xpu)
 endif

@@ -43,7 +43,7 @@ def main(vendor: str) -> str | None:
     if gpu is None:
         return f"no {vendor} GPU: check the driver, and install backends/{vendor}/requirements.txt"
     record = command("verify", f"--device={gpu}")
-    if not record["checks"]:
+    if record["status"] == "no kernels":
         return f"nothing was verified: {record['device']['no_kernels_because']}"
     print(f"verify {record['status']}. Please send in {save(record)}")
 

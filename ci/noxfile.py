@@ -94,7 +94,10 @@ def compile_quick(session: nox.Session) -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         session.skip("the compilers need Linux on x86-64")
     native(session, "cuda", "--vendor=rocm", "--quick")
-    native(session, "xpu", "--quick", **intel(session, needs_ocloc=False))
+    if sys.version_info < (3, 13):
+        native(session, "xpu", "--quick", **intel(session, needs_ocloc=False))
+    else:
+        session.warn(f"nothing is compiled for Intel: {INTEL_TRITON} needs Python 3.12 or earlier")
 
 
 def add_cells_of(vendor: str) -> None:
@@ -107,6 +110,7 @@ def add_cells_of(vendor: str) -> None:
     def hardware(session: nox.Session) -> None:
         """On the vendor's GPU: write its record, fuse a model, and run the test suite."""
         run(session, "ci.hardware", vendor)
+        run(session, "ci.support_table")
         suite(session, TEST_ON=vendor)
 
 

@@ -176,11 +176,15 @@ def of(handle: torch.device) -> Device:
     return _devices.get(handle) or _devices.setdefault(handle, Device(handle))
 
 
+def of_type(device_type: str) -> list[Device]:
+    """This machine's accelerators of one type."""
+    module = _module_for(device_type)
+    if device_type == "cpu" or module is None or not module.is_available():
+        return []
+    return [of(torch.device(device_type, index)) for index in range(module.device_count())]
+
+
 def available(other_types: Iterable[str] = ()) -> list[Device]:
     """This machine's GPUs, then any devices of the other types, then its CPU."""
-    handles = []
-    for device_type in dict.fromkeys((*GPU_TYPES, *other_types)):
-        module = _module_for(device_type)
-        if device_type != "cpu" and module is not None and module.is_available():
-            handles += [torch.device(device_type, index) for index in range(module.device_count())]
-    return [of(handle) for handle in (*handles, torch.device("cpu"))]
+    types = dict.fromkeys((*GPU_TYPES, *other_types))
+    return [*(each for kind in types for each in of_type(kind)), of(torch.device("cpu"))]

@@ -23,6 +23,8 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import registries, simulation  # noqa: E402
 
 TEST_ON = os.environ.get("TEST_ON")
+if TEST_ON == "interpreter":
+    devices.GPU_TYPES = ()  # the commands would choose a GPU too
 _VENDORS = [TEST_ON] if TEST_ON else backends.BUILT_IN
 GPU = next((each for each in devices.available() if each.vendor in _VENDORS), None)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -84,6 +86,7 @@ def device(default_backend, monkeypatch):
     monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
     if GPU is None:
         monkeypatch.setattr(probes, "_MOST_PIECES", 3)  # each is a launch, slow to interpret
+        monkeypatch.setattr(probes, "_MANY_ROWS", 0)
         monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
     return where.handle
 

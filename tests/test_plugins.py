@@ -2,8 +2,10 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import portable_fusions as pf
 from portable_fusions import backends
@@ -101,3 +103,10 @@ def test_a_plugin_cannot_replace_a_built_in_registry(install, capsys, monkeypatc
     output = capsys.readouterr().out
     assert "Backend xpu of acme: skipped: portable_fusions already serves xpu" in output
     assert "raised OSError ([red]no card)" in output
+
+
+def test_a_noisy_plugin_with_a_broken_driver_leaves_the_json_whole(install, listed, monkeypatch):
+    driver = SimpleNamespace(is_available=lambda: 1 / 0)
+    monkeypatch.setattr(torch, "get_device_module", lambda kind: driver if kind == "npu" else None)
+    install("print('hello'); BACKEND = {'target': 'npu', 'refusal': None}", name="npu")
+    assert "ZeroDivisionError" in listed()["plugins"][0]["problem"]

@@ -17,11 +17,10 @@ jobs:
     runs-on: [self-hosted, linux, "${{ inputs.vendor }}"]
     timeout-minutes: 90
     env:
-      BACKEND: ${{ inputs.vendor }}
-      CELL: hardware-${{ inputs.vendor }}
+      VENDOR: ${{ inputs.vendor }}
     steps:
       - uses: actions/checkout@v5
-      - run: make ci
+      - run: make ci BACKEND="$VENDOR" CELL="hardware-$VENDOR"
       - if: always()
         uses: actions/upload-artifact@v4
         with:

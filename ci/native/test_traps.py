@@ -8,7 +8,9 @@ import torch
 from ci.native import building, machine_code
 from ci.native.building import VENDORS
 from ci.native.test_kernels import threads
+from portable_fusions.kernels import common
 from portable_fusions.ops import OPS
+from tests.support import registries
 
 
 def code_of(target, name, dtype, **changes):
@@ -79,15 +81,30 @@ def test_another_vendors_launch_option_is_refused(target):
         building.case(target, "copy", torch.bfloat16).build(launch_pdl=True)
 
 
-def test_the_widest_rows_stay_within_the_thread_limit(target):
+def test_the_widest_rows_stay_within_the_thread_limit(target, monkeypatch):
+    def most_threads():
+        launches = [
+            building.Case(target, op, kernel, torch.bfloat16, 8192).planned()[0]
+            for op in OPS
+            for kernel in building.registry(target)[op.name]
+            if "norm" in op.name and not op.apart
+        ]
+        return max(each.options["num_warps"] for each in launches) * lanes
+
     lanes = building.gpu_target(target).warp_size
-    for op in OPS:
-        for kernel in building.registry(target)[op.name]:
-            if "one_pass" in kernel.name and not op.apart:
-                launch, _ = building.Case(target, op, kernel, torch.bfloat16, 8192).planned()
-                assert launch.options["num_warps"] * lanes <= 512, kernel.name
-    widest = building.case(target, "llama_rms_norm.two_pass", torch.bfloat16, width=8192)
-    assert threads(widest.build(num_warps=16)) == 16 * lanes  # which a count of warps would allow
+    assert most_threads() <= 512
+    if VENDORS[target] == "xpu":  # whose eager gives such a row 1,024 threads
+        monkeypatch.setattr(common, "_MOST_THREADS", 2**20)
+        assert most_threads() > 512
+
+
+@pytest.mark.vendors("rocm")
+def test_the_thread_limit_counts_the_targets_own_lanes(target):
+    """Sixteen warps are as many threads as NVIDIA's kernels may take. Sixteen waves may be more."""
+    tuning = registries.profile("rocm", target).tuning
+    case = building.case(target, "copy", torch.bfloat16)
+    assert threads(case.build(**tuning.options(warps=16))) == 512
+    assert (threads(case.build(num_warps=16)) > 512) == target.startswith("gfx9")
 
 
 @pytest.mark.vendors("rocm")

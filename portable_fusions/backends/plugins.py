@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.metadata
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from portable_fusions import device
 from portable_fusions.spec import first_line
 
 GROUP = "portable_fusions.backends"
@@ -24,7 +27,7 @@ _KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "lanes": _POWER_OF_TWO,
     "warps": _POWER_OF_TWO,
     "sums_like": (f"one of {', '.join(BUILT_IN)}", lambda value: value in (None, *BUILT_IN)),
-    "refusal": ("a function", callable),
+    "refusal": ("a function", lambda value: value is None or callable(value)),
 }
 
 
@@ -39,14 +42,14 @@ class Plugin:
     lanes: int = 32
     warps: int = 4
     sums_like: str | None = None
-    refusal: Callable[[torch.device], str | None] = lambda device: None
+    refusal: Callable[[torch.device], str | None] | None = None
 
     def complaint(self) -> str:
         return f"the {self.name} backend of {self.package} is skipped: {self.problem}"
 
-    def refuses(self, device: torch.device) -> str | None:
+    def refuses(self, handle: torch.device) -> str | None:
         try:
-            reason = self.refusal(device)
+            reason = self.refusal and self.refusal(handle)
         except Exception as error:
             return dataclasses.replace(self, problem=f"its refusal {_raised(error)}").complaint()
         return str(reason) if reason else None
@@ -72,9 +75,11 @@ def _load(entry: importlib.metadata.EntryPoint, earlier: list[Plugin]) -> Plugin
     if name in owners:
         return Plugin(name, package, f"{owners[name]} already serves {name}")
     try:
-        settings = entry.load()
+        with contextlib.redirect_stdout(sys.stderr):  # a greeting would spoil a command's JSON
+            settings = entry.load()
+            device.of_type(name)
     except (Exception, SystemExit) as error:
-        return Plugin(name, package, f"loading {entry.value} {_raised(error)}")
+        return Plugin(name, package, f"loading {entry.value} or its devices {_raised(error)}")
     if problem := _problem(settings):
         return Plugin(name, package, problem)
     return Plugin(name, package, **settings)

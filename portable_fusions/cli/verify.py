@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         ]
         for case in display.progress(cases, f"Verifying {where}"):
             checks += _check_rung(where, *case)
-    status = "passed" if checks else "no kernels"
+    status = "passed" if any(check["values_compared"] for check in checks) else "no kernels"
     if any(check["fault"] for check in checks):
         status = "failed"
     return {"status": status, "device": describe_device(where), "checks": checks}

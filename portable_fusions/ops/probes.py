@@ -10,6 +10,7 @@ from portable_fusions import bits
 from portable_fusions.spec import Tensors
 
 _MOST_PIECES = 64  # of one probe
+_MANY_ROWS = 256  # more than any eager reduction gives to one block
 
 
 class Probes:
@@ -76,11 +77,17 @@ class Probes:
 
 
 def in_pieces(probe: Tensors, live: Tensors, rows: range) -> Iterator[Tensors]:
-    """A norm's probe, cut or repeated to row counts within ``rows``. Vectors stay as they are."""
+    """A norm's probe, cut or repeated to row counts within ``rows``. Vectors stay as they are.
+
+    A guess at eager's order may hold for only some of those counts, so both ends are tried.
+    """
     outer = probe[0].shape[:-1]
     count = outer.numel()
     flat = [t if t.ndim == 1 else t.expand(*outer, -1).reshape(count, -1) for t in probe]
-    size = min(max(count, rows[0]), rows[-1])
-    for start in range(0, count, max(size, -(-count // _MOST_PIECES))):
-        places = torch.arange(start, start + size, device=probe[0].device) % count
-        yield tuple(t if t.ndim == 1 else t[places] for t in flat)
+    sizes = [min(max(count, _MANY_ROWS, rows[0]), rows[-1])]
+    if sizes[0].bit_length() > rows[0].bit_length():  # orders change at powers of two
+        sizes.append(rows[0])
+    for size in sizes:
+        for start in range(0, count, max(size, -(-count // _MOST_PIECES))):
+            places = torch.arange(start, start + size, device=probe[0].device) % count
+            yield tuple(t if t.ndim == 1 else t[places] for t in flat)

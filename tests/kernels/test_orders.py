@@ -49,6 +49,8 @@ def reciprocal_of(device):
 
 
 def candidate(op, name, registry, device):
+    if device.type == "xpu" != registry["vendor"]:
+        pytest.skip("Intel's compiler needs its own registry's guard")
     profile = registries.profile(registry["vendor"], **{"release": (2, 14), **registry})
     if device.type == "cpu":
         profile = registries.quickened(profile)

@@ -1,6 +1,7 @@
 """Each vendor's registry at work, on whichever device the suite has."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import portable_fusions as pf
 from portable_fusions import dispatch, gate
 from portable_fusions.cli import main, verify
 from portable_fusions.ops import OPS as ALL_OPS
-from portable_fusions.ops import layer_norm, rope
+from portable_fusions.ops import layer_norm, probes, rms_norm, rope
 from tests.support import registries, simulation
 from tests.support.checks import DTYPES, OPS, arguments, assert_fused
 from tests.support.eager.rocm import Rocm
@@ -61,6 +62,7 @@ def test_every_ops_top_rung_passes_the_gate(vendor, model, eager_is, use_registr
 @pytest.mark.parametrize("op", OPS[:3])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("vendor", VENDORS[1:])
+@pytest.mark.usefixtures("cuda_order")
 def test_guarded_rounding_passes_the_gate(vendor, op, use_registry, randn):
     use_registry(vendor)
     assert_fused(op, *arguments(op, randn, 2, 5, 512))
@@ -111,6 +113,28 @@ def test_a_foreign_order_gives_way_to_two_passes(vendor, architecture, use_regis
     with pytest.warns(RuntimeWarning, match="differs from eager") as warned:
         assert_fused(pf.layer_norm_modulate, *args, kernel="two_pass")
     assert (len(warned), len(checks)) == (1, 3)
+
+
+def unsettled(rows):
+    return (Xpu() if len(rows) < 128 else Rocm(64)).mean(rows)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "model", "width"),
+    [("cuda", Xpu(version=(2, 9)), 1024), ("xpu", SimpleNamespace(mean=unsettled), 128)],
+    ids=["differs at 16 rows", "differs at 128"],
+)
+def test_an_order_that_holds_for_only_some_row_counts_is_not_trusted(
+    vendor, model, width, eager_is, use_registry, monkeypatch, randn
+):
+    monkeypatch.setattr(probes, "_MANY_ROWS", 256)
+    eager_is(model)
+    use_registry(vendor, release=(2, 9))
+    with pytest.warns(RuntimeWarning, match="one_pass is retired .* probe"):
+        plan = dispatch.choose(
+            rms_norm.LLAMA_RMS_NORM, (randn(64, width), randn(width)), (1e-6,), None
+        )
+    assert plan.decision.kernel.endswith("two_pass")
 
 
 def test_a_wrong_guess_at_intels_thread_count_costs_no_bits(eager_is, use_registry, randn):

@@ -32,7 +32,7 @@ def blas_span(device, checks, monkeypatch):
 
 
 @pytest.fixture
-def unmatched(device, request):
+def unmatched(device, cuda_order, request):
     """The sizes of a product whose order no kernel has."""
     if device.type != "cpu":
         return 1, 1001, 1024  # cuBLAS takes a matrix-vector kernel
@@ -42,6 +42,7 @@ def unmatched(device, request):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("sizes", [(1, 128, 64), (5, 40, 328), (16, 1032, 512)], ids=str)
+@pytest.mark.usefixtures("cuda_order")
 def test_takes_one_launch(sizes, operands):
     assert_fused(pf.linear_swiglu, *operands(*sizes), kernel="one_launch")
 
@@ -108,12 +109,14 @@ def test_approximate_takes_another_order_within_its_bound(unmatched, operands, d
     assert_fused(pf.linear_swiglu, *args, kernel="after_blas")
 
 
+@pytest.mark.usefixtures("cuda_order")
 def test_approximate_stays_exact_where_it_can(operands):
     with pf.mode("approximate"):
         assert_fused(pf.linear_swiglu, *operands(2, 128, 64), kernel="one_launch")
         assert pf.explain(pf.linear_swiglu, *operands(2, 128, 64)).error is None
 
 
+@pytest.mark.usefixtures("cuda_order")
 def test_approximate_retires_a_kernel_beyond_the_bound(operands, checks):
     op = dataclasses.replace(
         linear.LINEAR_SWIGLU, eager=lambda *args: linear.LINEAR_SWIGLU.eager(*args) * 0.9375
@@ -133,6 +136,7 @@ def test_a_call_site_follows_the_mode(unmatched, operands):
 
 
 @pytest.mark.parametrize("name", ["auto", "approximate"])
+@pytest.mark.usefixtures("cuda_order")
 def test_a_slower_kernel_is_refused_and_timed_once(name, operands, checks, monkeypatch):
     timed = []
     monkeypatch.setattr(products, "measure_speedup", lambda *args: timed.append(1) or 0.9)
@@ -151,6 +155,7 @@ def test_the_speedup_leaves_out_the_gaps_between_eagers_kernels(monkeypatch):
     assert measure_speedup(cpu, eager, fused) == pytest.approx(1.5)
 
 
+@pytest.mark.usefixtures("cuda_order")
 def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatch):
     args = operands(2, 128, 64)
     with monkeypatch.context() as capturing:
@@ -161,6 +166,7 @@ def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatc
     assert_fused(pf.linear_swiglu, *args, kernel="one_launch")
 
 
+@pytest.mark.usefixtures("cuda_order")
 def test_another_row_count_or_blas_setting_is_verified_anew(operands, checks):
     for rows in (1, 1, 2):
         assert_fused(pf.linear_swiglu, *operands(rows, 128, 64))
@@ -209,6 +215,7 @@ def test_under_torch_compile_it_is_its_expression(operands):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("cuda_order")
 def test_a_replayed_chain_reads_what_the_kernel_before_it_wrote(operands, device):
     x, gate, up = operands(8, 1024, 1024)
 

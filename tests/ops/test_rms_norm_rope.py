@@ -9,8 +9,6 @@ import portable_fusions as pf
 from portable_fusions.compat import HAS_FUSED_RMS_NORM
 from tests.support.checks import DTYPES, assert_identical, assert_same_bits, calls
 
-needs_one_pass = pytest.mark.skipif(not HAS_FUSED_RMS_NORM, reason="eager has no fused RMSNorm")
-
 
 def expected(x, weight, cos, sin, eps=1e-6):
     normed = F.rms_norm(x, x.shape[-1:], weight, eps)
@@ -43,7 +41,6 @@ def check(*args, rung=None, **options):
     return result
 
 
-@needs_one_pass
 @pytest.mark.usefixtures("cuda_order")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [4, 64, 96, 128, 256, 388, 512])
@@ -55,9 +52,15 @@ def test_one_pass_for_any_head_count_and_either_kind_of_table(width, make, check
     assert len(checks) == 1
 
 
-@pytest.mark.parametrize("width", [2, 66, 1024])
+@pytest.mark.parametrize("width", [2, 66, 1026])
 def test_two_passes_where_eager_sums_otherwise(width, make):
     check(*make(width=width), eps=1e-5, rung="two_pass")
+
+
+@pytest.mark.skipif(not HAS_FUSED_RMS_NORM, reason="eager has no fused RMSNorm")
+@pytest.mark.usefixtures("cuda_order")
+def test_two_passes_where_a_thread_would_read_twice(make):
+    check(*make(width=1024), rung="two_pass")
 
 
 def test_a_misaligned_weight_takes_two_passes(make, randn):
@@ -146,6 +149,8 @@ def test_real_sizes(heads, width, make):
 
 @pytest.mark.gpu
 def test_offsets_beyond_32_bits(device, make):
+    if torch.get_device_module(device).mem_get_info(device)[0] < 10 * 2**30:
+        pytest.skip("needs 10 GiB")
     x, *others = make(batch=3)
     memory = torch.empty(2**32 + 2**12, dtype=x.dtype, device=device)
     spread = memory.as_strided(x.shape, (2**31, 384, 128, 1)).copy_(x)

@@ -66,7 +66,7 @@ def assert_fused(op, *args, kernel=None, **kwargs):
         result = op(*args, **kwargs)
     [(ran, reason)] = made
     assert ran is not None, reason
-    assert kernel is None or ran.endswith(kernel), reason
+    assert kernel is None or any(n.endswith(kernel) for n in (ran, ran.partition(":")[0])), reason
     assert_identical(result, EAGER[op](*args, **kwargs))
     return reason
 
