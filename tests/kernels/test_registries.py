@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import portable_fusions as pf
-from portable_fusions import dispatch, gate
+from portable_fusions import compat, dispatch, gate
 from portable_fusions.cli import main, verify
 from portable_fusions.ops import OPS as ALL_OPS
 from portable_fusions.ops import layer_norm, probes, rms_norm, rope
@@ -52,9 +52,9 @@ def test_every_op_has_a_kernel_under_every_release(vendor):
 )
 def test_every_ops_top_rung_passes_the_gate(vendor, model, eager_is, use_registry, randn):
     eager_is(model)
-    built = use_registry(vendor, release=(2, 14) if torch.__version__ >= "2.9" else (2, 8))
+    built = use_registry(vendor, release=(2, 14))
     for op in ALL_OPS:
-        if torch.__version__ >= "2.9" or not op.name.startswith("rms_norm"):
+        if compat.HAS_FUSED_RMS_NORM or not op.name.startswith("rms_norm"):
             decision = dispatch.choose(op, *op.example(randn, 16, 256), None).decision
             assert decision.kernel == built[op.name][0].name, decision.reason
 

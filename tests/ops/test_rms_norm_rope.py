@@ -47,7 +47,7 @@ def check(*args, rung=None, **options):
 def test_one_pass_for_any_head_count_and_either_kind_of_table(width, make, checks):
     for heads, tables in [(1, ()), (3, (2,)), (24, ()), (38, (2,))]:
         assert check(
-            *make(heads=heads, width=width, tables=tables), rung="one_pass"
+            *make(tokens=8, heads=heads, width=width, tables=tables), rung="one_pass"
         ).is_contiguous()
     assert len(checks) == 1
 

@@ -200,7 +200,8 @@ def _mm(a, b):
 def _mean(x, dim, keepdim=False, dtype=None):
     x = x.detach()
     result = torch.mean(x, dim, keepdim, dtype=dtype, out=x.new_empty(0, dtype=dtype))
-    if x.dtype == torch.float32 and dim == [-1] and x.ndim and x.numel() and x.shape[-1] % 4 == 0:
+    is_over_rows = x.ndim and dim in ([-1], [x.ndim - 1])
+    if x.dtype == torch.float32 and is_over_rows and x.numel() and x.shape[-1] % 4 == 0:
         means = gpu.model.mean(x.reshape(-1, x.shape[-1]).numpy())
         result.copy_(torch.from_numpy(means).view(result.shape))
     return result
