@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from portable_fusions.compat import HAS_FUSED_RMS_NORM, present_size, traced_value
+from portable_fusions.compat import present_size, traced_value
 from portable_fusions.ops.layer_norm import (
     LAYER_NORM_MODULATE,
     LAYER_NORM_MODULATE_FP32,
@@ -89,7 +89,7 @@ def _are_many_heads(match: Match) -> bool:
     """Eager's RMSNorm is one kernel too, and slow only on many rows too narrow for it."""
     shape = [present_size(size) for size in traced_value(match.names["x"]).shape]
     is_head = shape[-1] <= 512 and shape[-1] % 4 == 0
-    return HAS_FUSED_RMS_NORM and is_head and math.prod(shape) >= 2**19
+    return is_head and math.prod(shape) >= 2**19
 
 
 x, gate, up, update, scale, shift, weight, cos, sin = map(
