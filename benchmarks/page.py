@@ -9,6 +9,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 KLEIN = ("flux2-klein-4b-1024", "flux2-klein-4b-512")
+FASTER_HOST = "flux2-klein-4b-512-faster-host"  # the same command, on another machine
 OTHERS = ("flux2-dev", "flux1-dev", "sd3.5-large", "qwen-image", "wan2.1-14b")
 LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b")
 CONTENDERS = ("eager", "patched", "inductor")
@@ -30,7 +31,7 @@ def speedup(run: dict[str, Any], label: str) -> float:
 def klein_table() -> str:
     rows = [
         [
-            f"{run['size']}²",
+            f"{run['size']}²" + (", faster host" if name == FASTER_HOST else ""),
             label,
             f"{run[label]['step_ms']:.1f}",
             f"{speedup(run, label):.2f}",
@@ -39,7 +40,8 @@ def klein_table() -> str:
             f"{run[label]['peak_bytes'] / 2**20:,.0f}",
             f"{run[label]['first_call_s']:.1f}" if run["cold"] else "",
         ]
-        for run in map(record, KLEIN)
+        for name in (*KLEIN, FASTER_HOST)
+        for run in [record(name)]
         for label in CONTENDERS
     ]
     headers = ["Size", "Model", "Step, ms", "Speed-up", "Outputs that differ", "Other kernels, ms"]

@@ -12,6 +12,7 @@ record() {
 
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
+# flux2-klein-4b-512-faster-host.json is that record, as another machine wrote it.
 for name in rocm xpu; do
     (
         export PORTABLE_FUSIONS_REGISTRY="$name"
