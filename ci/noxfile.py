@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 TOOLS = ROOT / "ci" / ".nox" / f"tools-{sys.implementation.cache_tag}"
 VENDORS = ("cuda", "rocm", "xpu")
 INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
-WORKERS = ("-n", os.environ.get("WORKERS", "2"), "--dist=worksteal")
+WORKERS = ("-n", os.environ.get("WORKERS", "2"))
 
 nox.options.default_venv_backend = "venv"
 nox.options.sessions = ["lint", "interpreter", "compile-quick"]
