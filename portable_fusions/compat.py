@@ -176,15 +176,11 @@ def _facts(t: torch.Tensor) -> tuple[Any, ...]:
     )
 
 
-def hooked(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    """Those that have a hook or are compiled. If torch no longer says, assume a hook."""
-    return [
-        module
-        for module in modules
-        if (state := module.__dict__).get("_forward_hooks", True)
-        or state.get("_forward_pre_hooks", True)
-        or state.get("_compiled_call_impl")
-    ]
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether it has a hook or is compiled. If torch no longer says, assume a hook."""
+    state = module.__dict__
+    hooks = state.get("_forward_hooks", True) or state.get("_forward_pre_hooks", True)
+    return bool(hooks or state.get("_compiled_call_impl"))
 
 
 def has_global_forward_hooks() -> bool:
@@ -205,15 +201,26 @@ def parameters(module: torch.nn.Module) -> Mapping[str, Any]:
     return module.__dict__.get("_parameters") or dict(module.named_parameters(recurse=False))
 
 
-def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """All modules below this one: ``modules()`` without the cost of building their names."""
-    if "_modules" not in module.__dict__:
-        return list(module.modules())[1:]
-    found: list[torch.nn.Module | None] = [module]
-    for parent in found:
-        if parent is not None and parent._modules:
-            found += parent._modules.values()
-    return [each for each in found[1:] if each is not None]
+def survey(root: torch.nn.Module) -> tuple[list[Any], list[torch.nn.Module]]:
+    """Each class's ``forward`` from this module down, and those below it that may run more.
+
+    It runs before every block, so it is one pass that builds no names.
+    """
+    forwards, suspects, found = [], [], [root]
+    try:
+        for module in found:
+            if module is not None:
+                state = module.__dict__
+                forwards.append(type(module).forward)
+                found += state["_modules"].values()
+                is_hooked = state["_forward_hooks"] or state["_forward_pre_hooks"]
+                is_replaced = "forward" in state or "_compiled_call_impl" in state
+                if (is_hooked or is_replaced) and module is not root:
+                    suspects.append(module)
+    except KeyError:
+        found = list(root.modules())
+        return [type(module).forward for module in found], found[1:]
+    return forwards, suspects
 
 
 def with_own_traces(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -228,10 +235,26 @@ def with_own_traces(function: Callable[..., Any], name: str) -> Callable[..., An
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     """Run the function through the traces that Dynamo has of it, and never make a new one.
 
-    Without the private call this is the plain function, as if no trace matched.
+    Without the private calls this is the plain function, as if no trace matched. Dynamo's own
+    wrapper takes as long as a launch, and is needed only for a stance other than the default.
     """
     run = getattr(importlib.import_module("torch._dynamo"), "run", None)
-    return function if run is None else run(function)
+    wrapped = function if run is None else run(function)
+    switch = _find("_C._dynamo.eval_frame.set_eval_frame")
+    state = vars(_find("_dynamo.eval_frame", torch))
+    if switch is None or not hasattr(state.get("_stance"), "stance"):
+        return wrapped
+
+    def replay(*args: Any) -> Any:
+        if state["_stance"].stance != "default":
+            return wrapped(*args)
+        prior = switch(False)  # which looks traces up, and makes none
+        try:
+            return function(*args)
+        finally:
+            switch(prior)
+
+    return replay
 
 
 def traced_value(node: Any) -> Any:

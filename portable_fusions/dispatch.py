@@ -18,8 +18,7 @@ _MOST_KEYS, _MOST_PLANS_PER_KEY = 512, 16
 # A plan is filed under what is cheap to read, beside a guard for each operand that checks the rest.
 _Guards = list[tuple[Callable[[Any], bool], int]]
 _plans: dict[tuple[Any, ...], tuple[tuple[_Guards, Plan], ...]] = {}
-_latest: dict[object, tuple[Any, ...]] = {}  # each call site's last plan, if fully aligned
-_NEVER = (None, None, None, None)
+era = object()  # a plan that is kept elsewhere holds while this is the same object
 _address = torch.Tensor.data_ptr
 _planned_with_ipex = False
 
@@ -32,7 +31,7 @@ def run(
         check_out(op, tensors, out)
     if torch.compiler.is_dynamo_compiling():
         return _deliver(op, op.eager(*tensors, *scalars), out)
-    result: torch.Tensor = _follow(choose(op, tensors, scalars, out), op, tensors, scalars, out)
+    result: torch.Tensor = follow(choose(op, tensors, scalars, out), op, tensors, scalars, out)
     if out is not None:
         torch.autograd.graph.increment_version(out)  # autograd does not see a kernel write
     return result
@@ -44,11 +43,13 @@ def call_site(op: Op) -> Callable[..., Any]:
     Its caller has looked for an :func:`obstacle`, and any ``out`` is new memory. Several results
     come as a tuple.
     """
+    latest: tuple[Any, ...] = (None,) * 4  # the last plan whose operands were fully aligned
 
     def site(tensors: Tensors, scalars: Scalars, out: torch.Tensor | None = None) -> Any:
+        nonlocal latest
         operands = tensors if out is None else (*tensors, out)
-        context = read_context()
-        are_alike, last_context, runner, entry = _latest.get(token, _NEVER)
+        context = era, read_context()
+        are_alike, last_context, runner, entry = latest
         is_alike = context == last_context and are_alike(*operands)
         if is_alike and math.gcd(16, *map(_address, operands)) == 16:
             ledger.count(entry)
@@ -56,13 +57,11 @@ def call_site(op: Op) -> Callable[..., Any]:
 
         plan = choose(op, tensors, scalars, out)
         if plan.runner and plan.final and math.gcd(16, *map(_address, operands)) == 16:
-            if len(_latest) >= _MOST_KEYS:
-                _latest.clear()
             entry = ledger.entry(op.name, plan.decision)
-            _latest[token] = (compat.likeness(*operands), context, plan.runner, entry)
-        return _follow(plan, op, tensors, scalars, out)
+            latest = compat.likeness(*operands), context, plan.runner, entry
+        return follow(plan, op, tensors, scalars, out)
 
-    token, read_context = object(), _blas_context if op.uses_blas else torch.is_grad_enabled
+    read_context = _blas_context if op.uses_blas else torch.is_grad_enabled
     site.__name__ = site.__qualname__ = op.name
     return site
 
@@ -71,9 +70,7 @@ def _blas_context() -> Hashable:
     return torch.is_grad_enabled(), modes.current().name, compat.blas_settings()
 
 
-def _follow(
-    plan: Plan, op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None
-) -> Any:
+def follow(plan: Plan, op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Any:
     if plan.runner is None and op.apart:
         return op.apart(*tensors, *scalars)
     ledger.record(op.name, plan.decision)
@@ -103,7 +100,7 @@ def choose(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None)
         else:
             return plan
 
-    if reason := _unplannable(operands, scalars):
+    if reason := unplannable(operands, scalars):
         return planning.eager(reason)
     plan = planning.plan(op, tensors, scalars, out)
     if plan.final:
@@ -114,7 +111,7 @@ def choose(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None)
     return plan
 
 
-def _unplannable(operands: Tensors, scalars: Scalars) -> str | None:
+def unplannable(operands: Tensors, scalars: Scalars) -> str | None:
     for scalar in scalars:
         if type(scalar) not in (float, int):
             return f"a {type(scalar).__name__} stands where a float is expected"
@@ -135,14 +132,20 @@ def obstacle() -> str | None:
     """
     global _planned_with_ipex
     if ipex.is_imported() is not _planned_with_ipex:
-        _plans.clear()
-        _latest.clear()
+        forget()
         _planned_with_ipex = not _planned_with_ipex
     if modes.current().name == "off":
         return "the mode is off"
     if watcher := compat.interception():
         return f"{watcher} is active"
     return None
+
+
+def forget() -> None:
+    """Drop every plan, here and wherever else it is kept."""
+    global era
+    _plans.clear()
+    era = object()
 
 
 def check_out(op: Op, tensors: Tensors, out: torch.Tensor) -> None:

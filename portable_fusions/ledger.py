@@ -26,7 +26,9 @@ def entry(name: str, decision: Decision) -> Entry:
     return name, decision.kernel, decision.reason, decision.error
 
 
-def count(key: Entry) -> None:
-    process[key] += 1
-    if (ledger := owner.get()) is not None:
-        ledger[key] += 1
+def count(*keys: Entry) -> None:
+    ledger = owner.get()
+    for key in keys:
+        process[key] += 1
+        if ledger is not None:
+            ledger[key] += 1

@@ -33,7 +33,7 @@ os.environ.pop("PORTABLE_FUSIONS", None)
 os.environ.pop(backends.VARIABLE, None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 if GPU is None and HAS_TRITON:
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"  # IPEX imports Triton, which reads this once
 if os.environ.get("TEST_WITH_IPEX"):
     importlib.import_module(ipex.MODULE)
 if GPU is None and HAS_TRITON:
@@ -82,11 +82,12 @@ def device(default_backend, monkeypatch):
     where = GPU or devices.of(torch.device("cpu"))
     monkeypatch.setattr(backends, "_found", {where: default_backend})
     monkeypatch.setattr(dispatch, "_plans", {})
-    monkeypatch.setattr(dispatch, "_latest", {})
+    monkeypatch.setattr(dispatch, "era", object())
     monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
     if GPU is None:
         monkeypatch.setattr(probes, "_MOST_PIECES", 3)  # each is a launch, slow to interpret
         monkeypatch.setattr(probes, "_MANY_ROWS", 0)
+        monkeypatch.setitem(vars(where), "raw_stream", lambda: 0)
         monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
     return where.handle
 
@@ -105,8 +106,7 @@ def use_ladders(device, default_backend):
     def use(**ladders):
         backend = dataclasses.replace(default_backend, ladders=ladders)
         backends._found[devices.of(device)] = backend
-        dispatch._plans.clear()
-        dispatch._latest.clear()
+        dispatch.forget()
 
     return use
 

@@ -20,6 +20,7 @@ def simulate(device, checks, monkeypatch):
     if device.type != "cpu":
         pytest.skip("needs the interpreter")
     start = Runner._start_ordinarily
+    monkeypatch.setattr(Runner, "_compile", lambda *arguments: None)
 
     def simulate(vendor, api="new"):
         machine = Machine(monkeypatch, vendor, api)

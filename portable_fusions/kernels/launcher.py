@@ -7,7 +7,7 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from subprocess import CalledProcessError
 from typing import Any
 
@@ -17,6 +17,9 @@ from portable_fusions import compat
 from portable_fusions.device import Device
 from portable_fusions.spec import Arguments, Call, Launch, Scalars, Tensors, ToolchainError
 
+Direct = Callable[[Iterable[int], Scalars], None]
+
+_address = torch.Tensor.data_ptr
 _REMEDY = (
     "Triton needs a C compiler (install gcc, or point CC at one), Python's headers "
     "and a writable cache (set TRITON_CACHE_DIR)"
@@ -66,6 +69,7 @@ class Runner:
 
     An ordinary Triton launch binds and hashes its arguments each time, which takes longer than the
     eager ops that it replaces. So the compiled kernel's own launcher is kept and called directly.
+    After the first launch that is ``direct(addresses, scalars)``, unless this Triton differs.
     """
 
     def __init__(self, launch: Launch, call: Call, device: Device) -> None:
@@ -79,7 +83,7 @@ class Runner:
         self._fixed = (*launch.numbers, *launch.constants.values())
         dtypes = tuple(view.dtype for view in call.inputs)
         self._binary = (id(launch.source), device, dtypes, *launch.constants.values())
-        self._direct: Callable[..., None] | None = None
+        self.direct: Direct | None = None
         self._is_first = True
 
     def __call__(self, outs: Tensors | None, tensors: Tensors, scalars: Scalars) -> Any:
@@ -94,13 +98,18 @@ class Runner:
             for allocate in self._allocate_others:
                 outs += (allocate(),)
         tensors = outs + tensors
-        if self._direct is not None:
-            self._direct(tensors, scalars)
+        if self.direct is not None:
+            self.direct(map(_address, tensors), scalars)
         elif self._is_first:
             self._start_first(tensors, scalars)
         else:
             self._start_ordinarily(tensors, scalars)
         return outs if self._results > 1 else outs[0]
+
+    def arguments(self, tensors: Tensors, scalars: Scalars) -> Arguments:
+        """What the kernel takes after its outputs, given what the op takes."""
+        prepare = self._launch.prepare
+        return (tensors, scalars) if prepare is None else prepare(tensors, scalars)
 
     def compile_ahead(self, target: str, stand_ins: Callable[[], Arguments]) -> None:
         """Fill Triton's cache in another thread. A failure is left for the first launch to meet."""
@@ -110,8 +119,7 @@ class Runner:
                 check_toolchain(target)
                 tensors, scalars = stand_ins()
                 outs = tensors[:1] * self._results
-                if self._launch.prepare is not None:
-                    tensors, scalars = self._launch.prepare(tensors, scalars)
+                tensors, scalars = self.arguments(tensors, scalars)
                 self._compile(*outs, *tensors, *scalars)
 
         with _starting:
@@ -130,8 +138,8 @@ class Runner:
         try:
             try:
                 direct = self._compile(*tensors, *scalars)
-                direct(tensors, scalars)
-                self._direct = direct
+                direct(map(_address, tensors), scalars)
+                self.direct = direct
             except (AttributeError, TypeError):  # the interpreter, or a Triton that differs
                 self._start_ordinarily(tensors, scalars)
         except Exception as error:
@@ -142,18 +150,18 @@ class Runner:
             raise
         self._is_first = False
 
-    def _compile(self, *arguments: Any) -> Callable[..., None]:
+    def _compile(self, *arguments: Any) -> Direct:
         """Give the call that an ordinary launch ends in, the same from Triton 3.4 to 3.9."""
         source, options = self._launch.source, self._launch.options
         compiled = source.warmup(*arguments, *self._fixed, grid=self._grid, **options)
         run = functools.partial(compiled.run, *self._grid)  # reading `run` loads the kernel
         handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
-        stream, fixed, address = self._device.raw_stream, self._fixed, torch.Tensor.data_ptr
+        stream, fixed = self._device.raw_stream, self._fixed
 
-        def direct(tensors: Tensors, scalars: Scalars) -> None:
-            run(stream(), *handles, *map(address, tensors), *scalars, *fixed)
+        def direct(addresses: Iterable[int], scalars: Scalars) -> None:
+            run(stream(), *handles, *addresses, *scalars, *fixed)
 
-        self._compiled = compiled  # Triton may unload a kernel that nothing refers to
+        direct.compiled = compiled  # type: ignore[attr-defined]  # or Triton may unload it
         return direct
 
     def _start_ordinarily(self, tensors: Tensors, scalars: Scalars) -> None:

@@ -50,17 +50,19 @@ class BlockCall:
 
     def run(self) -> Any:
         values = (*self._args, *self._kwargs.values())
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        if not tensors:
+        for first in values:
+            if isinstance(first, torch.Tensor):
+                break
+        else:
             return self._fall_back("it was given no tensor")
-        where = device.of(tensors[0].device)
+        where = device.of(first.device)
         if reason := dispatch.obstacle() or backends.refusal(where):
             return self._fall_back(reason)
-        inside = compat.descendants(self._block)
-        if reason := hooks_in(inside) or needs_gradients(self._block, tensors):
+        forwards, suspects = compat.survey(self._block)
+        if reason := hooks_in(suspects) or needs_gradients(self._block, values):
             return self._fall_back(reason)
-        try:
-            return self._run_traced(_context(self._block, inside), where)
+        try:  # some versions of Dynamo read class attributes without guarding them
+            return self._run_traced((_attention_backend(), *forwards), where)
         finally:
             lookahead.finish()
 
@@ -118,9 +120,8 @@ class BlockCall:
         return type(self._block).forward(self._block, *self._args, **self._kwargs)
 
 
-def _context(block: torch.nn.Module, inside: list[torch.nn.Module]) -> Hashable:
-    """Class attributes, which some versions of Dynamo read without guarding them."""
+def _attention_backend() -> Hashable:
+    """What ``diffusers.attention_backend`` has set."""
     attention = sys.modules.get("diffusers.models.attention_dispatch")
     registry = getattr(attention, "_AttentionBackendRegistry", None)
-    backend = getattr(registry, "_active_backend", None)  # set by diffusers.attention_backend
-    return backend, type(block).forward, *[type(module).forward for module in inside]
+    return getattr(registry, "_active_backend", None)

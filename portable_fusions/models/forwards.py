@@ -109,9 +109,9 @@ def hooks_in(modules: list[torch.nn.Module]) -> str | None:
     """What would be missed if these modules were not called."""
     if compat.has_global_forward_hooks():
         return "a global module hook is registered"
-    replaced = [m for m in modules if "forward" in m.__dict__ and has_own_forward(m)]
-    if found := compat.hooked(modules) or replaced:
-        return f"a {type(found[0]).__name__} inside it has a hook or a forward of its own"
+    for module in modules:
+        if compat.has_hooks(module) or has_own_forward(module):
+            return f"a {type(module).__name__} inside it has a hook or a forward of its own"
     return None
 
 

@@ -34,20 +34,12 @@ class _GraphError(Exception):
 
 
 class Graph:
-    """A rewritten graph, as Dynamo calls it. ``fault`` is why it may never run."""
+    """A rewritten graph. ``fault`` is why it may never run."""
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self.module = module
         self.trusted = False
         self.fault: str | None = None
-
-    def run(self, *inputs: Any) -> Any:
-        if not self.trusted:
-            raise Untrusted(self, inputs)
-        try:
-            return self.module.forward(*inputs)
-        except Exception as error:
-            raise _GraphError(error) from None
 
 
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,7 +85,16 @@ class Tracer(Group):
         self.outcome = rewrite.rewrite(module)
         graph = Graph(module)
         graph.fault = self.outcome.refusal
-        return lambda *inputs: graph.run(*inputs)
+
+        def run(*inputs: Any) -> Any:
+            if not graph.trusted:
+                raise Untrusted(graph, inputs)
+            try:
+                return module.forward(*inputs)
+            except Exception as error:
+                raise _GraphError(error) from None
+
+        return run
 
 
 def _sorting_errors(function: Callable[..., Any], *args: Any) -> Any:

@@ -69,8 +69,9 @@ def allocate(
     shape: list[int], axis: int, lengths: list[int], dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.Tensor, ...]:
     """A concatenation's result, and then the place of each part in it."""
-    shape[axis] = sum(lengths)
-    whole = torch.empty(shape, dtype=dtype, device=device)
+    sizes = [*shape]
+    sizes[axis] = sum(lengths)
+    whole = torch.empty(sizes, dtype=dtype, device=device)
     return whole, *whole.split_with_sizes(lengths, axis)
 
 
@@ -101,8 +102,8 @@ def _pieces(table: Node, parts: list[Node], axis: int, before: Node) -> list[Nod
         return [table] * len(parts)
     lengths = [traced_value(part).shape[axis] for part in parts]
     sizes = [_size(length, before) for length in lengths]
-    split = insert(before, None, "split_with_sizes", table, sizes, axis)
     values = value.split_with_sizes(lengths, axis)
+    split = insert(before, values, "split_with_sizes", table, sizes, axis)
     return [insert(before, each, operator.getitem, split, i) for i, each in enumerate(values)]
 
 

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from portable_fusions import dispatch
 from portable_fusions.compat import traced_value
 from portable_fusions.layout import is_row_major
-from portable_fusions.rewrite import concatenation, leftovers, lookahead, nodes, views
+from portable_fusions.rewrite import concatenation, leftovers, lookahead, nodes, stretches
 from portable_fusions.rewrite.patterns import Match, is_inexact_tensor
 from portable_fusions.rewrite.rules import CHAINS, MERGERS, Rule
 from portable_fusions.rewrite.tidy import tidy
@@ -79,10 +78,7 @@ def _run_passes(graph: Graph) -> Outcome:
         leftovers.largest_chain(graph),
     )
     lookahead.compile_kernels(graph)
-    views.shortcut(graph)
-    for node in graph.nodes:
-        if op := nodes.fused_op(node):
-            node.target = dispatch.call_site(op)
+    stretches.gather(graph)
     graph.lint()
     return outcome
 

@@ -19,6 +19,14 @@ from portable_fusions.rewrite.nodes import (
     replace,
 )
 
+_ATTENTION_DEFAULTS = {
+    "attn_mask": None,
+    "dropout_p": 0.0,
+    "is_causal": False,
+    "scale": None,
+    "enable_gqa": False,
+}
+
 
 def tidy(graph: Graph) -> None:
     for node in graph.nodes:
@@ -28,6 +36,8 @@ def tidy(graph: Graph) -> None:
             _tidy_interleaving(node)
         elif calls(node, F.dropout):
             _tidy_dropout(node)
+        elif calls(node, F.scaled_dot_product_attention):
+            _tidy_attention(node)
 
 
 def _tidy_cast(node: Node) -> None:
@@ -51,6 +61,15 @@ def _tidy_dropout(node: Node) -> None:
         case [Node() as source, _, False, _]:
             node.replace_all_uses_with(source)
             node.graph.erase_node(node)
+
+
+def _tidy_attention(node: Node) -> None:
+    """Its defaults are left out, since torch is slow to read keywords."""
+    given = arguments(node, query=None, key=None, value=None, **_ATTENTION_DEFAULTS)
+    if given:
+        options = zip(_ATTENTION_DEFAULTS.items(), given[3:], strict=True)
+        node.args = tuple(given[:3])
+        node.kwargs = {name: value for (name, default), value in options if value != default}
 
 
 def _tidy_interleaving(empty: Node) -> None:

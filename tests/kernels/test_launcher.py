@@ -57,7 +57,7 @@ def test_a_device_that_is_not_current_is_entered():
 def test_a_real_gpu_takes_the_direct_launch(op, randn):
     assert_fused(op, *arguments(op, randn, 4, 512))
     [[(_, plan)]] = dispatch._plans.values()
-    assert plan.runner._direct is not None
+    assert plan.runner.direct is not None
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 import portable_fusions as pf
 from portable_fusions.kernels.launcher import Runner
-from portable_fusions.rewrite import views
+from portable_fusions.rewrite import stretches
 from portable_fusions.rewrite.backend import compile_graph
 from tests.support.checks import assert_identical, calls
 from tests.support.processes import python
@@ -126,7 +126,7 @@ def test_a_graph_whose_trace_would_mislead_runs_as_it_is(function, why, randn):
 
 def test_a_pass_that_fails_leaves_the_original_graph(randn, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(views, "shortcut", mock.Mock(side_effect=KeyError("a size")))
+    monkeypatch.setattr(stretches, "gather", mock.Mock(side_effect=KeyError("a size")))
     args = randn(4, 8), randn(4, 8)
     with calls() as made:
         assert_identical(torch.compile(joined, backend=compile_graph)(*args), joined(*args))

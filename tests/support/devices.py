@@ -43,8 +43,9 @@ class Machine:
             patch.setattr(torch, "get_device_module", lambda _: self.module)
             self.device = devices.Device(self.handle)
         monkeypatch.setattr(devices, "_devices", {cpu: self.device})
-        for module, name in [(backends, "_found"), (dispatch, "_plans"), (dispatch, "_latest")]:
+        for module, name in [(backends, "_found"), (dispatch, "_plans")]:
             monkeypatch.setattr(module, name, {})
+        monkeypatch.setattr(dispatch, "era", object())
 
     def _add_calls(self, vendor, can_capture):
         module, queue = self.module, "sycl_queue" if vendor == "xpu" else "cuda_stream"

@@ -23,6 +23,11 @@ gpu = types.SimpleNamespace(model=cuda.Cuda(compat.RELEASE))  # whose order eage
 blas = types.SimpleNamespace(span=2**30)  # how much of K it sums apart
 
 
+class Pointer:
+    def __init__(self, address, dtype):
+        self.data_ptr, self.dtype = lambda: address, dtype
+
+
 def install():
     """Call before Triton is first imported."""
     os.environ["TRITON_INTERPRET"] = "1"
@@ -83,6 +88,16 @@ def _mend_interpreter():
             tl.tensor.__index__ = lambda x: x.handle.data.item()  # its own fails on NumPy 2.4
         return patched[function.__module__]
 
+    def warmup(source, *arguments, grid, **options):
+        """Stands in for a compiled kernel, whose launcher takes addresses."""
+        dtypes = [each.dtype for each in arguments if isinstance(each, torch.Tensor)]
+
+        def launch(*given):
+            grid, given = given[:3], given[9:]
+            source[grid](*map(Pointer, given, dtypes), *given[len(dtypes) :], **options)
+
+        return types.SimpleNamespace(run=launch, function=None, packed_metadata=None)
+
     def applied(function, x):
         return tl.tensor(interpreter.TensorHandle(function(x.handle.data), tl.float32), x.type)
 
@@ -91,6 +106,9 @@ def _mend_interpreter():
     interpreter.InterpreterBuilder.create_fma = fused_fma
     interpreter.InterpreterBuilder.create_dot = dot
     interpreter.GridExecutor.__call__ = run
+    interpreter.GridExecutor._init_args_hst = lambda executor, *arguments: arguments  # no copies
+    interpreter.GridExecutor._restore_args_dev = lambda *arguments: None
+    interpreter.InterpretedFunction.warmup = warmup
     libdevice.exp = lambda x: tl.exp(x.to(tl.float64)).to(tl.float32)
     libdevice.rsqrt = lambda x: tl.rsqrt(x)
     libdevice.tanh = lambda x: applied(_tanh, x)
