@@ -9,6 +9,7 @@ import platform
 import shlex
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -17,6 +18,11 @@ ROOT = Path(__file__).parents[1]
 TOOLS = ROOT / "ci" / ".nox" / f"tools-{sys.implementation.cache_tag}"
 VENDORS = ("cuda", "rocm", "xpu")
 INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
+USE_THE_BACKEND = """
+import torch
+twice = torch.compile(lambda x: x + x, backend="portable_fusions")
+assert twice(torch.ones(1)) == 2
+"""
 WORKERS = ("-n", os.environ.get("WORKERS", "2"))
 
 nox.options.default_venv_backend = "venv"
@@ -116,6 +122,42 @@ def add_cells_of(vendor: str) -> None:
 
 for each in VENDORS:
     add_cells_of(each)
+
+
+@nox.session(python=False)
+def campaign(session: nox.Session) -> None:
+    """The property tests at length, on the first GPU."""
+    suite(session, "tests/properties", CASES=os.environ.get("CASES", "12000"))
+
+
+@nox.session(python=False)
+def sanitizer(session: nox.Session) -> None:
+    """The property tests under NVIDIA's compute-sanitizer, with one allocation to each tensor."""
+    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TEST_ON": "cuda"}
+    for check in session.posargs or ("memcheck", "racecheck"):
+        with session.chdir(ROOT):
+            session.run(
+                *("compute-sanitizer", f"--tool={check}", "--error-exitcode=1"),
+                *("--target-processes=all", "--kernel-name-exclude=kns=at::,kns=cub::"),
+                *(sys.executable, "-m", "pytest", *WORKERS, "tests/properties"),
+                env=variables,
+            )
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Install what is committed, as a user would, and use it outside the checkout."""
+    session.install(*shlex.split(os.environ.get("TORCH") or "torch"))
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        repository = f"git+{ROOT.as_uri()}"
+        session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", repository)
+        session.install(next(Path(folder).glob("*.whl")).name)
+        session.run("portable-fusions", "info")
+        session.run("python", "-c", USE_THE_BACKEND)
+        session.run("python", "-m", "pip", "uninstall", "-y", "portable-fusions")
+        session.install(f"portable-fusions[models] @ {repository}")
+        session.run("portable-fusions", "compare", "flux2-tiny", "--lora=4", "--save-images=.")
+        session.run("portable-fusions", "compare", "llama-tiny")
 
 
 @nox.session(python=False)

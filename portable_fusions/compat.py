@@ -232,6 +232,14 @@ def with_own_traces(function: Callable[..., Any], name: str) -> Callable[..., An
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
+def recompile_limit_times(factor: int) -> contextlib.AbstractContextManager[Any]:
+    """A context in which Dynamo makes this many times as many traces of one function."""
+    config = importlib.import_module("torch._dynamo").config
+    if not hasattr(config, "recompile_limit"):
+        return contextlib.nullcontext()
+    return config.patch(recompile_limit=factor * config.recompile_limit)  # type: ignore[no-any-return]
+
+
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     """Run the function through the traces that Dynamo has of it, and never make a new one.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from portable_fusions import compat, ipex, layout, ledger, modes, planning
+from portable_fusions import compat, ipex, layout, ledger, modes, planning, shards
 from portable_fusions.planning import Plan
 from portable_fusions.spec import PLAIN, ArgumentError, Op, Scalars, Tensors
 
@@ -31,10 +31,16 @@ def run(
         check_out(op, tensors, out)
     if torch.compiler.is_dynamo_compiling():
         return _deliver(op, op.eager(*tensors, *scalars), out)
+    if type(tensors[0]) not in PLAIN and out is None and (local := on_shards(op, tensors)):
+        return local[1](run(op, local[0], scalars))
     result: torch.Tensor = follow(choose(op, tensors, scalars, out), op, tensors, scalars, out)
     if out is not None:
         torch.autograd.graph.increment_version(out)  # autograd does not see a kernel write
     return result
+
+
+def on_shards(op: Op, tensors: Tensors) -> tuple[Tensors, shards.Join] | None:
+    return None if obstacle() else shards.localise(op, tensors)
 
 
 def call_site(op: Op) -> Callable[..., Any]:

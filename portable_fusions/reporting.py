@@ -22,7 +22,7 @@ class Report:
     _blocks: tuple[dict[str, Any], ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        calls = sorted(self._calls.items(), key=lambda item: (item[0][0], -item[1]))
+        calls = sorted(self._calls.items(), key=lambda item: (item[0][0], -item[1], item[0][2]))
         return {
             "schema_version": SCHEMA_VERSION,
             "fused": sum(count for (_, kernel, *_), count in calls if kernel),
@@ -65,7 +65,8 @@ def report(model: Any = None) -> Report:
     for _, forward in patched_modules(model):
         if forward.group is not None:
             skipped.setdefault(forward.group, []).append(forward.skipped)
-    calls: ledger.Ledger = sum((group.ledger.copy() for group in skipped), Counter())
+    groups = {each for group in skipped for each in group.with_parts()}
+    calls: ledger.Ledger = sum((group.ledger.copy() for group in groups), Counter())
     return Report(calls, tuple(_block(group, reasons) for group, reasons in skipped.items()))
 
 

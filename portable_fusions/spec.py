@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -157,7 +157,7 @@ class Op:
 
     Where a launch has ``facts``, ``refit(probe, live, *facts)`` cuts or repeats a probe's tensors
     to shapes that eager sums as it does the live ones. Plans of an op that ``uses_blas`` follow
-    the BLAS's settings.
+    the BLAS's settings. ``own_shard`` is what a rank must hold whole to need no other's data.
     """
 
     name: str
@@ -173,6 +173,7 @@ class Op:
     for_each: bool = False
     refit: Callable[..., Iterator[Tensors]] | None = None
     uses_blas: bool = False
+    own_shard: Literal["elements", "rows"] | None = None
 
     def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
         """Each result's shape."""

@@ -5,6 +5,7 @@ TEST_WITH_IPEX imports IPEX first.
 """
 
 import dataclasses
+import gc
 import importlib.util
 import os
 
@@ -14,9 +15,7 @@ from hypothesis import HealthCheck, settings
 
 from portable_fusions import backends, dispatch, gate, ipex, products
 from portable_fusions import device as devices
-from portable_fusions.kernels import launcher
-from portable_fusions.ops import probes
-from portable_fusions.spec import Backend
+from portable_fusions.models import tracing
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -40,6 +39,8 @@ if GPU is None and HAS_TRITON:
     simulation.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+gc.set_threshold(50_000)  # Dynamo and the interpreter make many objects that live briefly
 
 settings.register_profile(
     "seeded",
@@ -69,11 +70,7 @@ def pytest_runtest_setup(item):
 def default_backend():
     if not HAS_TRITON:
         pytest.skip("needs Triton")
-    if GPU:
-        return backends.for_device(GPU)
-    from portable_fusions.backends import ladders
-
-    return Backend("cuda", "cuda", ladders.build(registries.quickened(registries.profile("cuda"))))
+    return backends.for_device(GPU) if GPU else simulation.backend()
 
 
 @pytest.fixture
@@ -85,11 +82,15 @@ def device(default_backend, monkeypatch):
     monkeypatch.setattr(dispatch, "era", object())
     monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
     if GPU is None:
-        monkeypatch.setattr(probes, "_MOST_PIECES", 3)  # each is a launch, slow to interpret
-        monkeypatch.setattr(probes, "_MANY_ROWS", 0)
-        monkeypatch.setitem(vars(where), "raw_stream", lambda: 0)
-        monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
+        simulation.attach(monkeypatch)
     return where.handle
+
+
+@pytest.fixture
+def unprobed(device, monkeypatch):
+    """Spares the interpreter the probes, which take it seconds for each signature."""
+    if GPU is None:
+        simulation.skip_probes(monkeypatch)
 
 
 @pytest.fixture
@@ -132,6 +133,13 @@ def checks(device, monkeypatch):
     monkeypatch.setattr(gate, "_verdicts", {})
     monkeypatch.setattr(gate, "_pauses", {})
     monkeypatch.setattr(gate, "check", lambda trial: made.append(trial.signature) or check(trial))
+    return made
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    made, rewrite = [], tracing.rewrite.rewrite
+    monkeypatch.setattr(tracing.rewrite, "rewrite", lambda gm: made.append(gm) or rewrite(gm))
     return made
 
 

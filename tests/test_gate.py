@@ -160,7 +160,8 @@ def test_a_missing_compiler_warns_once_for_all_ops(checks, monkeypatch, randn):
 
 
 @pytest.mark.gpu
-def test_really_without_a_compiler(device, tmp_path):
+@pytest.mark.parametrize("broken", ["compiler", "cache"])
+def test_really_without_a_compiler_or_a_cache(broken, device, tmp_path):
     program = f"""
 import torch, warnings, portable_fusions as pf
 x = torch.randn(4, 64, device="{device}")
@@ -170,8 +171,32 @@ with warnings.catch_warnings(record=True) as caught:
     assert torch.equal(pf.gated_residual(x, x, x), x + x * x)
 print(*(warning.message for warning in caught), sep="\\n")
 """
-    output = python("-c", program, CC="/nonexistent", TRITON_CACHE_DIR=str(tmp_path))
-    assert output.count("needs a C compiler") == 1
+    home = tmp_path / "home"
+    home.touch()  # so that not even root can write below it
+    variables = {
+        "compiler": {"CC": "/nonexistent", "TRITON_CACHE_DIR": str(tmp_path)},
+        "cache": {"HOME": str(home), "TRITON_CACHE_DIR": str(home / ".triton")},
+    }
+    output = python("-c", program, **variables[broken])
+    assert output.count("needs a C compiler") == output.count("set TRITON_CACHE_DIR") == 1
+
+
+@pytest.mark.gpu
+def test_really_short_of_memory(device, checks, randn):
+    """There is room for eager's two tensors, but not for a check."""
+    module, (gate, up) = torch.get_device_module(device), randn(2, 4096, 4096)
+    expected = EAGER[pf.swiglu](gate, up)
+    module.empty_cache()
+    room = module.memory_reserved(device) + 2.2 * gate.nbytes
+    module.set_per_process_memory_fraction(room / module.mem_get_info(device)[1], device)
+    try:
+        with calls() as made:
+            result = pf.swiglu(gate, up)
+    finally:
+        module.set_per_process_memory_fraction(1.0, device)
+    assert_identical(result, expected)
+    assert made == [(None, "too little free memory to verify the kernel: it is retried later")]
+    assert_fused(pf.swiglu, gate, up)
 
 
 def test_eight_threads_share_one_check_but_not_a_mode(checks, randn):

@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        cell: [lint, workflows, no-triton, interpreter, compile-cuda, compile-rocm, compile-xpu, opencl, ipex, newest]
+        cell: [lint, workflows, no-triton, interpreter, compile-cuda, compile-rocm, compile-xpu, opencl, ipex, newest, package]
     env:
       CELL: ${{ matrix.cell }}
       TORCH: torch --index-url https://download.pytorch.org/whl/cpu

@@ -99,6 +99,13 @@ def test_the_widest_rows_stay_within_the_thread_limit(target, monkeypatch):
 
 
 @pytest.mark.vendors("rocm")
+@pytest.mark.parametrize("name", ["layer_norm_modulate.two_pass", "packed_swiglu", "modulate"])
+def test_a_row_of_32768_is_compiled_within_the_thread_limit(name, target):
+    compiled = building.case(target, name, torch.bfloat16, width=32768, tokens=2).build()
+    assert compiled.metadata.num_warps * compiled.metadata.warp_size <= 1024
+
+
+@pytest.mark.vendors("rocm")
 def test_the_thread_limit_counts_the_targets_own_lanes(target):
     """Sixteen warps are as many threads as NVIDIA's kernels may take. Sixteen waves may be more."""
     tuning = registries.profile("rocm", target).tuning

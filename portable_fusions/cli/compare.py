@@ -45,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", type=whole_number(pixels, pixels), help="image side (1024; Wan: 640; tiny: 64)")
     add("--frames", type=_frame_count, help="of a video (81; tiny: 5)")
     add("--steps", type=whole_number(1), help="denoising steps (4)")
+    add("--lora", type=whole_number(1), metavar="RANK", help="add a seeded LoRA to the attention")
+    add("--prompt", help="also run the whole pipeline on this text, and compare the PNGs")
+    add("--save-images", metavar="FOLDER", help="likewise, and write eager.png and patched.png")
     add("--inductor", action="store_true", help="also run torch.compile on each repeated block")
     add("--cold", action="store_true", help="time first calls in new processes, with empty caches")
     add("--profile", action="store_true", help="time kernels outside matmul and attention")
@@ -63,7 +66,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if name is None:
         name = loading.default_preset(where, DTYPES_BY_NAME[arguments.dtype])
     loading.check_name(name)
-    given = {k: [o for o in each.OPTIONS if getattr(arguments, o)] for k, each in _KINDS.items()}
+    given = {
+        k: [o for o in each.OPTIONS if getattr(arguments, o) not in (None, False)]
+        for k, each in _KINDS.items()
+    }
     # A checkpoint that cannot be read is taken for what the options say, and loading tells why.
     is_meant_as_one = given["language"] and name not in ALL_PRESETS
     kind = "language" if is_meant_as_one or loading.is_language_model(name) else "diffusion"

@@ -11,21 +11,35 @@ import torch
 from rich.console import Console
 
 from portable_fusions import bits, modes, report
-from portable_fusions.cli import cold, common, display, race, timing
+from portable_fusions.cli import cold, common, display, pipeline, race, timing
 from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.device import Device
 
-OPTIONS = ("size", "frames", "steps", "inductor", "cold", "profile")
+OPTIONS = (
+    "size",
+    "frames",
+    "steps",
+    "lora",
+    "prompt",
+    "save_images",
+    "inductor",
+    "cold",
+    "profile",
+)
 _CONTENDERS = ("eager", "patched", "inductor")
 
 
 def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> dict[str, Any]:
     options = {
-        key: getattr(arguments, key) for key in ("dtype", "seed", "blocks", "size", "frames")
+        key: getattr(arguments, key)
+        for key in ("dtype", "seed", "blocks", "size", "frames", "lora")
     }
     job, steps = Job(name, str(where), **options), arguments.steps or 4
     labels = _CONTENDERS if arguments.inductor else _CONTENDERS[:2]
-    cold_seconds = {}
+    wants_images = (arguments.prompt, arguments.save_images) != (None, None)
+    if wants_images:
+        pipeline.check(name, arguments.save_images)
+    cold_seconds, images = {}, None
     if arguments.cold:  # before this process takes the device's memory
         for label in display.progress(labels, "Timing first calls with empty caches"):
             cold_seconds[label] = cold.first_call_seconds(job, label, mode)
@@ -48,6 +62,11 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
                 denoise = functools.partial(work.denoise, models[label], steps)
                 total = timing.other_kernel_ms(where, denoise)
                 result["other_kernel_ms"] = total and total / steps
+        for _ in display.progress([name], "Running the whole pipeline") if wants_images else ():
+            prompt = pipeline.DEFAULT_PROMPT if arguments.prompt is None else arguments.prompt
+            images = pipeline.run(
+                job, work, models["patched"], steps, prompt, arguments.save_images
+            )
 
     eager, patched = ([race.sha256(run.result) for run in runs[label]] for label in labels[:2])
     identical = eager[0] == patched[0] and len({*eager[1:], *patched[1:]}) == 1
@@ -58,7 +77,9 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
         "text_tokens": work.text_tokens,
         "steps": steps,
         "cold": arguments.cold,
-        "identical": identical,
+        "lora": job.lora,
+        "images": images,
+        "identical": identical and (images is None or images["identical"]),
         "finite": finite,
         **{label: results.get(label) for label in _CONTENDERS},
         "speedup": results["eager"]["step_ms"] / results["patched"]["step_ms"],
@@ -85,6 +106,7 @@ def _summary(runs: list[race.Run], eager: race.Run, steps: int) -> dict[str, Any
 
 def show(document: dict[str, Any], console: Console) -> None:
     extent = "".join(f", {document[key]} {key}" for key in ("frames", "blocks") if document[key])
+    extent += f", a rank-{document['lora']} LoRA" if document["lora"] else ""
     console.print(
         "{size} x {size}{0}, {steps} steps, {dtype}, mode {mode}\n".format(extent, **document)
     )
@@ -93,6 +115,13 @@ def show(document: dict[str, Any], console: Console) -> None:
         varies = "" if run["repeatable"] else " (varies from run to run)"
         console.print(f"{label:10}{', '.join(_facts(run, cold=document['cold']))}")
         console.print(f"{'':10}SHA-256 {run['sha256']}{varies}", soft_wrap=True)
+    if images := document["images"]:
+        console.print(
+            f"\nThe whole pipeline on {images['prompt']!r}, {images['fused']} fused calls"
+        )
+        for label in _CONTENDERS[:2]:
+            file = f" of {images[label]['file']!r}" if images[label]["file"] else ""
+            console.print(f"{label:10}PNG SHA-256 {images[label]['sha256']}{file}", soft_wrap=True)
 
 
 def _facts(run: dict[str, Any], *, cold: bool) -> list[str]:

@@ -43,12 +43,12 @@ def is_language_model(name: str) -> bool:
     if name in ALL_PRESETS:
         return name in LANGUAGE_PRESETS
     with contextlib.suppress(UsageError, OSError, TypeError, ValueError):
-        config, _ = _imported("PretrainedConfig", "transformers").get_config_dict(name)
+        config, _ = imported("PretrainedConfig", "transformers").get_config_dict(name)
         return "model_type" in config
     return False
 
 
-def _imported(name: str, package: str = "diffusers") -> Any:
+def imported(name: str, package: str = "diffusers") -> Any:
     try:
         return getattr(importlib.import_module(package), name)
     except (ImportError, AttributeError) as error:
@@ -62,7 +62,7 @@ def build(
 ) -> Any:
     """A preset or a checkpoint's transformer, with at most this many blocks of each kind."""
     if name in PRESETS:
-        kind = _imported(PRESETS[name].family.class_name)
+        kind = imported(PRESETS[name].family.class_name)
         model = _skeleton(lambda: kind(**PRESETS[name].config))
     else:
         model = _load(name, dtype)
@@ -77,12 +77,17 @@ def build(
 
 
 def build_language_model(
-    name: str, where: Device, dtype: torch.dtype, seed: int, blocks: int | None = None
+    name: str,
+    where: Device,
+    dtype: torch.dtype,
+    seed: int,
+    blocks: int | None = None,
+    **changes: Any,
 ) -> Any:
-    """A preset or a checkpoint, with at most this many layers."""
-    configs, models = (_imported(n, "transformers") for n in ("AutoConfig", "AutoModelForCausalLM"))
+    """A checkpoint, or a preset with these changes, with at most this many layers."""
+    configs, models = (imported(n, "transformers") for n in ("AutoConfig", "AutoModelForCausalLM"))
     if preset := LANGUAGE_PRESETS.get(name):
-        config = configs.for_model(preset.model_type, **copy.deepcopy(preset.config))
+        config = configs.for_model(preset.model_type, **copy.deepcopy(preset.config) | changes)
         model = _skeleton(lambda: models.from_config(config, dtype=dtype))
     else:
         try:
@@ -101,6 +106,28 @@ def build_language_model(
         _fill(model, where, dtype, seed)
         model.tie_weights()
     return model.to(where.handle).eval()
+
+
+def seeded(construct: Callable[[], Any], where: Device, dtype: torch.dtype, seed: int) -> Any:
+    model = _skeleton(construct)
+    _fill(model, where, dtype, seed)
+    return model.to(where.handle).eval()
+
+
+def add_lora(model: Any, rank: int, seed: int) -> None:
+    """A seeded adapter from peft on each projection of each attention module."""
+    projections = [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if type(module).__name__.endswith("Attention")
+        for name, inner in module.named_modules()
+        if isinstance(inner, torch.nn.Linear)
+    ]
+    model.add_adapter(imported("LoraConfig", "peft")(r=rank, target_modules=projections))
+    generator = torch.Generator().manual_seed(seed)
+    for path, weight in model.eval().requires_grad_(False).named_parameters():
+        if ".lora_" in path:
+            weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[1] ** 0.5)
 
 
 def _keep_layers(model: Any, count: int) -> None:
@@ -146,11 +173,11 @@ def _load(name: str, dtype: torch.dtype) -> Any:
     errors = []
     for subfolder in ("transformer", None):  # a pipeline's repository, or a bare transformer's
         try:
-            config = _imported(FLUX2.class_name).load_config(name, subfolder=subfolder)
+            config = imported(FLUX2.class_name).load_config(name, subfolder=subfolder)
             kind = config.get("_class_name") if isinstance(config, dict) else None
             if kind not in FAMILIES:
                 raise _unknown(name, "no transformer of a known family in")
-            return _imported(kind).from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
+            return imported(kind).from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
         except (OSError, TypeError, ValueError) as error:
             errors.append(first_line(error))
     raise _unknown(name, f"{' '.join(dict.fromkeys(errors))} Cannot load")

@@ -25,6 +25,7 @@ class Job:
     blocks: int | None = None
     size: int | None = None
     frames: int | None = None
+    lora: int | None = None
 
 
 class Workload:
@@ -33,6 +34,8 @@ class Workload:
     def __init__(self, job: Job) -> None:
         self.device, dtype = choose_device(job.device), DTYPES_BY_NAME[job.dtype]
         self.model = loading.build(job.model, self.device, dtype, job.seed, job.blocks)
+        if job.lora:
+            loading.add_lora(self.model, job.lora, job.seed)
         family = families.FAMILIES[type(self.model).__name__]
         if job.frames and not family.frames:
             raise UsageError(f"--frames is for video models, and {job.model!r} makes images")
@@ -56,9 +59,7 @@ class Workload:
         twin = race.twin(self.model)
         if label == "patched":
             return patch(twin)
-        for block in repeated_blocks(
-            twin.modules()
-        ):  # compile_repeated_blocks, which SD3 does not offer
+        for block in repeated_blocks(twin.modules()):  # SD3 has no compile_repeated_blocks
             block.compile(fullgraph=True)
         return twin
 

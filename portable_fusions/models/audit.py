@@ -30,7 +30,7 @@ def rehearse(module: torch.fx.GraphModule, inputs: Any, where: Device) -> list[t
     Raises :class:`Unsupported` for a graph that cannot run one extra time.
     """
     tensors = list(tensors_in(inputs))
-    if any(type(tensor) not in PLAIN for tensor in tensors):
+    if not all(type(tensor) in PLAIN or _is_quantized(tensor) for tensor in tensors):
         raise Unsupported("it uses a tensor subclass")
     code = "".join(getattr(part, "code", "") for part in module.modules())
     if "c10d" in code or "torch.distributed" in code:
@@ -47,6 +47,11 @@ def rehearse(module: torch.fx.GraphModule, inputs: Any, where: Device) -> list[t
     if written:
         raise Unsupported("it writes to its inputs")
     return outputs
+
+
+def _is_quantized(tensor: torch.Tensor) -> bool:
+    """Or another kind of weight whose ops stay within this process."""
+    return isinstance(tensor, torch.nn.Parameter) and not hasattr(tensor, "device_mesh")
 
 
 def agrees(rehearsed: list[torch.Tensor], result: Any, arguments: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from portable_fusions import backends, compat, device, dispatch, ledger
 from portable_fusions.device import Device
-from portable_fusions.models import audit
+from portable_fusions.models import audit, parts
 from portable_fusions.models.forwards import Forward, comes_from, hooks_in, needs_gradients
 from portable_fusions.models.tracing import NOT_TRACED, Graph, TraceError, Tracer, Untrusted
 from portable_fusions.rewrite import lookahead
@@ -59,12 +59,24 @@ class BlockCall:
         if reason := dispatch.obstacle() or backends.refusal(where):
             return self._fall_back(reason)
         forwards, suspects = compat.survey(self._block)
-        if reason := hooks_in(suspects) or needs_gradients(self._block, values):
+        context = (_attention_backend(), *forwards)  # which some versions of Dynamo do not guard
+        if reason := needs_gradients(self._block, values) or self._in_parts(context, suspects):
             return self._fall_back(reason)
-        try:  # some versions of Dynamo read class attributes without guarding them
-            return self._run_traced((_attention_backend(), *forwards), where)
+        try:
+            return self._run_traced(context, where)
         finally:
             lookahead.finish()
+
+    def _in_parts(self, context: Hashable, suspects: list[torch.nn.Module]) -> str | None:
+        """Why the block cannot be traced whole. For as long as that holds, its parts are fused."""
+        others = suspects and [each for each in suspects if not parts.has_only_our_forward(each)]
+        untraceable = self._tracer.untraceable
+        if reason := hooks_in(others) or (untraceable and untraceable.get(context)):
+            parts.patch(self._block, self._tracer, BlockForward)
+            return f"{reason}, so only the modules inside it are fused, one by one"
+        if len(others) < len(suspects):
+            parts.unpatch(self._block)
+        return None
 
     def _run_traced(self, context: Hashable, where: Device) -> Any:
         forward = type(self._block).forward  # looked up outside the trace: see Forward
@@ -72,7 +84,7 @@ class BlockCall:
         untrusted = failure = None
         try:
             result = tracer.replay(context, *call)
-            if result is NOT_TRACED and not tracer.failure and not where.is_capturing():
+            if result is NOT_TRACED and not tracer.refusal(context) and not where.is_capturing():
                 lookahead.start_toolchain(where)
                 result = tracer.trace(context, *call)
         except Untrusted as stop:
@@ -85,10 +97,10 @@ class BlockCall:
         if failure:
             # Bad arguments fail in Dynamo too. Give up on tracing only if eager can take them.
             result = self._fall_back(failure)
-            tracer.failure = failure
+            tracer.give_up(context, failure)
         elif result is NOT_TRACED:
             passing = _CAPTURING if where.is_capturing() else "torch.compile is switched off"
-            result = self._fall_back(tracer.failure or passing)
+            result = self._fall_back(tracer.refusal(context) or passing)
         return result
 
     def _audit(self, graph: Graph, inputs: Any, where: Device) -> Any:

@@ -8,13 +8,15 @@ import inspect
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from portable_fusions import compat, ledger
 from portable_fusions.rewrite import Outcome
+
+Part = TypeVar("Part", bound="Group")
 
 # Kept beside the modules, since a hook library may bury our forward under its own. Weakly, if the
 # module holds it: through a user's hook it can lead back to the module.
@@ -31,15 +33,32 @@ def forget(module: torch.nn.Module) -> None:
 
 
 class Group:
-    """What one model's patched modules of one kind share. A copy starts afresh."""
+    """What one model's patched modules of one kind share. A copy starts afresh.
+
+    ``parts`` are the groups of the modules inside these that have been patched apart.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.is_part = False
+        self.parts: dict[Hashable, Any] = {}
         self.ledger: ledger.Ledger = Counter()
         self.outcome: Outcome | None = None  # of the latest trace
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Group:
-        return type(self)(self.name)
+        twin = type(self)(self.name)
+        twin.is_part, twin.parts = self.is_part, copy.deepcopy(self.parts, memo)
+        return twin
+
+    def part(self, key: Hashable, kind: type[Part], name: str) -> Part:
+        part: Part = self.parts.setdefault(key, kind(name))
+        part.is_part = True
+        return part
+
+    def with_parts(self) -> Iterator[Group]:
+        yield self
+        for part in list(self.parts.values()):
+            yield from part.with_parts()
 
 
 class Forward(abc.ABC):
@@ -98,9 +117,9 @@ def comes_from(module: torch.nn.Module, package: str) -> bool:
     return any(kind.__module__.startswith(package) for kind in type(module).__mro__)
 
 
-def has_own_forward(module: torch.nn.Module, slot: str = "forward") -> bool:
+def has_own_forward(module: torch.nn.Module) -> bool:
     """Whether the instance overrides its class's ``forward``, as offloading hooks do."""
-    forward = module.__dict__.get(slot)
+    forward = module.__dict__.get("forward")
     # A removed hook leaves the class's own method behind, bound.
     return forward is not None and forward != types.MethodType(type(module).forward, module)
 
@@ -111,8 +130,15 @@ def hooks_in(modules: list[torch.nn.Module]) -> str | None:
         return "a global module hook is registered"
     for module in modules:
         if compat.has_hooks(module) or has_own_forward(module):
-            return f"a {type(module).__name__} inside it has a hook or a forward of its own"
+            return f"a {type(module).__name__} inside it has {_hook_of(module)}"
     return None
+
+
+def _hook_of(module: torch.nn.Module) -> str:
+    state = vars(module)
+    if names := getattr(state.get("_diffusers_hook"), "hooks", None):
+        return f"a hook from diffusers ({', '.join(map(str, names))})"
+    return "a hook from accelerate" if "_hf_hook" in state else "a hook or a forward of its own"
 
 
 def needs_gradients(module: torch.nn.Module, values: Iterable[Any]) -> str | None:

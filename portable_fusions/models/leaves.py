@@ -1,4 +1,4 @@
-"""A language model's norms, gated MLPs and attention modules, which are patched one by one."""
+"""Norms, activations, gated MLPs and a language model's attention, which are patched one by one."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from portable_fusions import compat, dispatch, ledger
+from portable_fusions.models import slots
 from portable_fusions.models.forwards import Forward, Group, hooks_in, needs_gradients
-from portable_fusions.models.recognition import GatedMLP, Norm, Rotary, recognise
+from portable_fusions.models.recognition import Activation, GatedMLP, Norm, Rotary, recognise
 from portable_fusions.models.stand_ins import Assumptions
 from portable_fusions.rewrite import Outcome
 from portable_fusions.spec import HALF_DTYPES, MOST_DECODED_ROWS, PLAIN, Decision, Op
@@ -30,13 +31,15 @@ class Leaves(Group):
         super().__init__(name)
         self._sites: dict[tuple[str, Op], Callable[..., Any]] = {}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Leaves:
-        twin = Leaves(self.name)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        twin = super().__deepcopy__(memo)
         twin.outcome = self.outcome
         return twin
 
     def site(self, role: str, op: Op) -> Callable[..., Any]:
-        return self._sites.setdefault((role, op), dispatch.call_site(op))
+        if (role, op) not in self._sites:
+            self._sites[role, op] = dispatch.call_site(op)
+        return self._sites[role, op]
 
 
 class Leaf:
@@ -51,6 +54,8 @@ class Leaf:
         match found:
             case Norm():
                 self.fused = _norm(found, site)
+            case Activation():
+                self.fused = _activation(found, site)
             case GatedMLP():
                 self.fused = _gated_mlp(found, site)
             case Rotary():
@@ -80,6 +85,24 @@ class LeafForward(Forward):
                 return leaf.fused(module, *args, **kwargs)
         ledger.record(group.name, Decision(None, str(reason)))
         return type(module).forward(module, *args, **kwargs)
+
+
+def patch_leaf(module: torch.nn.Module, group: Leaves, role: str) -> bool:
+    """Patch the module if an op computes it, and say whether one does."""
+    leaf = Leaf(module, group, role)
+    if leaf.fused and not (forward := slots.install(module, LeafForward, group, role)).skipped:
+        forward.leaf = leaf
+    return leaf.fused is not None
+
+
+def _activation(found: Activation, site: Site) -> Callable[..., Any]:
+    activate = site(found.op)
+
+    def forward(module: torch.nn.Module, x: torch.Tensor) -> Any:
+        has_halves = not x.is_nested and x.ndim > 0 and x.shape[-1] % 2 == 0
+        return activate((x,), ()) if has_halves else type(module).forward(module, x)
+
+    return forward
 
 
 def _norm(found: Norm, site: Site) -> Callable[..., Any]:

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import types
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 
+from portable_fusions.models import slots
 from portable_fusions.models.blocks import BlockForward, repeated_blocks
-from portable_fusions.models.forwards import (
-    Forward,
-    Group,
-    comes_from,
-    forget,
-    forward_of,
-    has_own_forward,
-)
-from portable_fusions.models.leaves import UNRECOGNISED, Leaf, LeafForward, Leaves
+from portable_fusions.models.forwards import Forward, comes_from, forward_of
+from portable_fusions.models.leaves import UNRECOGNISED, LeafForward, Leaves, patch_leaf
 from portable_fusions.models.tracing import Tracer
 
 Model = TypeVar("Model")
-Kind = TypeVar("Kind", bound=Forward)
-
-_UNDER_HOOK = "_old_forward"  # where accelerate keeps what its hook wraps, and calls it
 
 
 def patch(model: Model) -> Model:
@@ -37,7 +27,7 @@ def patch(model: Model) -> Model:
     blocks = list(repeated_blocks(modules))
     tracers = {_design(block): Tracer(type(block).__name__) for block in blocks}
     for block in blocks:
-        _install(block, BlockForward, tracers[_design(block)])
+        slots.install(block, BlockForward, tracers[_design(block)])
     in_blocks = {module for block in blocks for module in block.modules()}
     leaves = list(_patch_leaves([module for module in modules if module not in in_blocks]))
     if not blocks and not leaves:
@@ -54,31 +44,12 @@ def patch(model: Model) -> Model:
 def unpatch(model: Model) -> Model:
     """Undo :func:`patch`, in place, and return the model. One that is not patched is left alone."""
     for module, forward in patched_modules(model):
-        forward.group = None  # if a hook has buried it, it stays there and passes calls on
-        if module.__dict__.get("forward") is forward:
-            del module.forward
-        elif module.__dict__.get(_UNDER_HOOK) is forward:
-            module.__dict__[_UNDER_HOOK] = types.MethodType(type(module).forward, module)
-        elif not forward.skipped:
-            continue
-        forget(module)
+        slots.uninstall(module, forward)
     return model
 
 
 def patched_modules(model: Any) -> list[tuple[torch.nn.Module, Forward]]:
     return [(module, forward) for module in _modules(model) if (forward := forward_of(module))]
-
-
-def _install(
-    module: torch.nn.Module, kind: type[Kind], group: Group, role: str = "", slot: str = "forward"
-) -> Kind:
-    forward = forward_of(module)
-    if not has_own_forward(module, slot):
-        forward = module.__dict__[slot] = kind(module, group, role)
-    elif not isinstance(forward, kind):
-        forward = kind(module, group, role, skipped="a hook had already replaced their forward")
-    forward.group = forward.group or group
-    return forward
 
 
 def _patch_leaves(modules: list[torch.nn.Module]) -> Iterator[torch.nn.Module]:
@@ -87,12 +58,7 @@ def _patch_leaves(modules: list[torch.nn.Module]) -> Iterator[torch.nn.Module]:
     roles = {child: role for parent in modules for role, child in parent.named_children()}
     for module in modules:
         group, role = groups[type(module)], roles.get(module, "")
-        leaf = Leaf(module, group, role)
-        if leaf.fused:
-            slot = _UNDER_HOOK if {"_hf_hook", _UNDER_HOOK} <= vars(module).keys() else "forward"
-            forward = _install(module, LeafForward, group, role, slot)
-            if not forward.skipped:
-                forward.leaf = leaf
+        if patch_leaf(module, group, role):
             yield module
         elif forward_of(module) is None and _is_look_alike(module):
             LeafForward(module, group, role, skipped=UNRECOGNISED)  # for the report alone

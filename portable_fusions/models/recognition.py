@@ -32,6 +32,10 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Activation(NamedTuple):
+    op: Op
+
+
 class GatedMLP(NamedTuple):
     """``op`` takes the results of ``projections``, and ``linear_op`` their input and weights."""
 
@@ -49,7 +53,8 @@ class Rotary(NamedTuple):
     helper: str
 
 
-Finding = Norm | GatedMLP | Rotary
+Finding = Norm | Activation | GatedMLP | Rotary
+_TORCH_RMS_NORM = torch.nn.RMSNorm.forward
 
 
 def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | None:
@@ -61,9 +66,39 @@ def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | No
         return _rotary(module, forward, assumptions)
     weights = {key: each for key, each in compat.parameters(module).items() if each is not None}
     if not weights:
-        return _gated_mlp(module, assumptions)
+        return (_gated_mlp if _has_weights(module) else _activation)(module, assumptions)
     if [weight.ndim for weight in weights.values()] == [1] and not compat.children(module):
-        return _norm(module, *weights, assumptions=assumptions)
+        find = _head_norm if forward is _TORCH_RMS_NORM else _norm
+        return find(module, *weights, assumptions=assumptions)
+    return None
+
+
+def _head_norm(
+    module: torch.nn.Module, weight_name: str, *, assumptions: Assumptions
+) -> Norm | None:
+    """Torch's own RMSNorm, where its rows are too narrow for eager's kernel."""
+    shape, eps = (assumptions.attribute(module, key) for key in ("normalized_shape", "eps"))
+    is_plain = (
+        type(eps) is float and assumptions.of_class(module, "forward").__func__ is _TORCH_RMS_NORM
+    )
+    fits = is_plain and shape == compat.parameters(module)[weight_name].shape
+    return Norm(rms_norm.RMS_NORM, weight_name, eps) if fits and rms_norm.is_head(*shape) else None
+
+
+def _activation(module: torch.nn.Module, assumptions: Assumptions) -> Activation | None:
+    def code(refuse: Any, x: Any) -> Any:
+        return StandIn(module, {}, assumptions, refuse)(x)
+
+    def sliced(order: int, x: Any) -> Any:
+        half = x.shape[-1] // 2
+        return _times(torch.nn.functional.silu, order, x[..., :half], x[..., half:])
+
+    formula, _ = _formula(code, operands=1)
+    spellings: list[Code] = [sliced, functools.partial(_times, torch.nn.functional.silu)]
+    for spelling, order in itertools.product(spellings, (1, -1)) if formula else ():
+        if formula == _formula_of(functools.partial(spelling, order), 1):
+            is_exact = _gives_bits_of(swiglu.PACKED_SWIGLU, code)
+            return Activation(swiglu.PACKED_SWIGLU) if is_exact else None
     return None
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,6 +16,8 @@ from portable_fusions.spec import first_line
 
 NOT_TRACED = object()
 _MOST_CONTEXTS = 16
+_TRACES_PER_RECOMPILE = 4  # each state of a model's adapters takes two, for one size and for any
+_tracing = threading.RLock()  # that limit is the whole process's
 _serial = itertools.count()
 
 
@@ -54,37 +58,59 @@ class Tracer(Group):
     """The traces and the counts shared by one model's blocks of one class and design.
 
     A ``context`` stands for state that changes what a block does but that Dynamo does not guard.
-    Each has traces of its own.
+    Each has traces of its own. ``untraceable`` has the reason for each that could get none.
     """
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.failure: str | None = None  # once set, existing traces still run but none is made
-        self._entries: dict[Hashable, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+        self.untraceable: dict[Hashable, str] = {}
+        self.in_parts: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # see `parts`
+        self._entries: dict[Hashable, _Traces] = {}
 
     def replay(self, context: Hashable, *call: Any) -> Any:
         """Run a trace that fits this call. Returns ``NOT_TRACED`` if there is none."""
-        entry = self._entries.get(context)
-        return NOT_TRACED if entry is None else _sorting_errors(entry[0], *call)
+        traces = self._entries.get(context)
+        return NOT_TRACED if traces is None else _sorting_errors(traces.replay, *call)
 
     def trace(self, context: Hashable, *call: Any) -> Any:
         """Trace this call and run it. Returns ``NOT_TRACED`` while Dynamo is switched off."""
-        entry = self._entries.get(context)
-        if entry is None:
-            entry = self._entries.setdefault(context, _sorting_errors(self._new_entry))
-        return _sorting_errors(entry[1], *call)
+        with _tracing, compat.recompile_limit_times(_TRACES_PER_RECOMPILE):
+            if context not in self._entries:
+                self._entries[context] = _sorting_errors(_Traces, self)
+            return _sorting_errors(self._entries[context].trace, *call)
 
-    def _new_entry(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        if len(self._entries) >= _MOST_CONTEXTS:
-            raise RuntimeError("the code inside the block keeps changing")
-        function = compat.with_own_traces(_enter, f"{self.name}_{next(_serial)}")
-        tracing = torch.compile(function, backend=self._backend, fullgraph=True)
-        return compat.without_tracing(function), tracing
+    def refusal(self, context: Hashable) -> str | None:
+        """Why no more traces are made. Those that exist still run."""
+        if context in self._entries:
+            return self._entries[context].failure
+        is_full = len(self._entries) + len(self.untraceable) >= _MOST_CONTEXTS
+        return "the code inside the block keeps changing" if is_full else None
+
+    def give_up(self, context: Hashable, reason: str) -> None:
+        traces = self._entries.get(context)
+        if traces is not None and traces.count:
+            traces.failure = reason
+        else:
+            self._entries.pop(context, None)
+            self.untraceable[context] = reason
+
+
+class _Traces:
+    """Those of one context."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.count = 0
+        self.failure: str | None = None
+        self._tracer = tracer
+        function = compat.with_own_traces(_enter, f"{tracer.name}_{next(_serial)}")
+        self.trace = torch.compile(function, backend=self._backend, fullgraph=True)
+        self.replay = compat.without_tracing(function)
 
     def _backend(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-        self.outcome = rewrite.rewrite(module)
+        self._tracer.outcome = outcome = rewrite.rewrite(module)
+        self.count += 1
         graph = Graph(module)
-        graph.fault = self.outcome.refusal
+        graph.fault = outcome.refusal
 
         def run(*inputs: Any) -> Any:
             if not graph.trusted:

@@ -71,5 +71,7 @@ def explain(op: Callable[..., torch.Tensor] | str, /, *args: Any, **kwargs: Any)
             out = scalars.pop("out", None)
             if out is not None:
                 dispatch.check_out(record, tensors, out)
+            elif local := dispatch.on_shards(record, tensors):
+                tensors = local[0]
             return dispatch.choose(record, tensors, tuple(scalars.values()), out).decision
     raise ValueError(f"unknown op {op!r}; valid ops: {', '.join(record.name for record in PUBLIC)}")

@@ -118,6 +118,7 @@ LAYER_NORM_MODULATE = Op(
     statistics=_statistics,
     refit=in_pieces,
     autocasts_to_fp32=True,
+    own_shard="rows",
 )
 LAYER_NORM_MODULATE_FP32 = Op(
     "layer_norm_modulate_fp32",

@@ -46,7 +46,12 @@ def _fp32_example(make: Callable[..., torch.Tensor], tokens: int, width: int) ->
 
 
 GATED_RESIDUAL = Op(
-    "gated_residual", eager=_eager, shape=layout.broadcast, probes=_probes, example=_example
+    "gated_residual",
+    eager=_eager,
+    shape=layout.broadcast,
+    probes=_probes,
+    example=_example,
+    own_shard="elements",
 )
 GATED_RESIDUAL_FP32 = Op(
     "gated_residual_fp32",

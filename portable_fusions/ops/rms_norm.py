@@ -50,6 +50,11 @@ def over_heads(x: torch.Tensor, weight: torch.Tensor, *tables: torch.Tensor) -> 
     return x, weight, *[t.unsqueeze(-2) if 1 < t.ndim < x.ndim else t for t in tables]
 
 
+def is_head(width: int) -> bool:
+    """Eager's RMSNorm is one kernel too, and slow only on rows as narrow as these."""
+    return width <= 512 and width % 4 == 0
+
+
 def _normed(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     return F.rms_norm(x, x.shape[-1:], weight, eps)
 
@@ -166,6 +171,7 @@ RMS_NORM_ROPE = Op(
     refit=in_pieces,
     autocasts_to_fp32=compat.AUTOCAST_WIDENS_RMS_NORM,
     own_dtypes={2: DTYPES, 3: DTYPES},
+    own_shard="rows",
 )
 CAST_RMS_NORM = Op(
     "cast_rms_norm",

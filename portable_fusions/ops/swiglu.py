@@ -70,6 +70,7 @@ SWIGLU = Op(
     shape=layout.broadcast,
     probes=_probes,
     example=lambda make, tokens, width: ((make(1, tokens, width), make(1, tokens, width)), ()),
+    own_shard="elements",
 )
 GEGLU = dataclasses.replace(
     SWIGLU, name="geglu", eager=lambda gate, up: F.gelu(gate, approximate="tanh") * up
@@ -80,4 +81,5 @@ PACKED_SWIGLU = Op(
     shape=_packed_shape,
     probes=_packed_probes,
     example=lambda make, tokens, width: ((make(1, tokens, 2 * width),), ()),
+    own_shard="rows",
 )

@@ -25,6 +25,7 @@ from portable_fusions.ops.rms_norm import (
     CAST_RMS_NORM_COMPLEX_ROPE,
     RMS_NORM,
     RMS_NORM_ROPE,
+    is_head,
 )
 from portable_fusions.ops.rope import COMPLEX_ROPE, ROPE, STRIDED_ROPE
 from portable_fusions.ops.swiglu import PACKED_SWIGLU, SWIGLU
@@ -86,10 +87,8 @@ def _has_vector_weight(match: Match) -> bool:
 
 
 def _are_many_heads(match: Match) -> bool:
-    """Eager's RMSNorm is one kernel too, and slow only on many rows too narrow for it."""
     shape = [present_size(size) for size in traced_value(match.names["x"]).shape]
-    is_head = shape[-1] <= 512 and shape[-1] % 4 == 0
-    return is_head and math.prod(shape) >= 2**19
+    return is_head(shape[-1]) and math.prod(shape) >= 2**19
 
 
 x, gate, up, update, scale, shift, weight, cos, sin = map(

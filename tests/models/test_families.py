@@ -24,6 +24,7 @@ CHAINS = {
     "qwen-image-tiny": [{**JOINT, "cast_rms_norm_complex_rope": 4}],
     "wan-tiny": [{"layer_norm_modulate_fp32": 2, "gated_residual_fp32": 2, "strided_rope": 2}],
 }
+pytestmark = pytest.mark.usefixtures("unprobed")
 
 
 def run(name, device, dtype, sizes):

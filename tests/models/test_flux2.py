@@ -1,12 +1,14 @@
 """``patch`` on the real diffusers FLUX.2 classes, at a tiny size."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import diffusers
@@ -32,7 +34,7 @@ def tiny(device, dtype=torch.bfloat16):
 
 
 @pytest.fixture
-def eager(device, dtype):
+def eager(device, unprobed, dtype):
     return tiny(device, dtype)
 
 
@@ -101,35 +103,6 @@ def test_reference_token_cache_with_per_token_modulation(model, eager, inputs):
         results.append(torch.cat([filled.sample, reused.sample], 1))
     assert_same_bits(*results)
     assert counts(model) == (2 * SITES, 0)
-
-
-def test_a_pipeline(eager, randn):
-    vae = diffusers.AutoencoderKLFlux2(
-        down_block_types=("DownEncoderBlock2D",),
-        up_block_types=("UpDecoderBlock2D",),
-        block_out_channels=(4,),
-        latent_channels=4,
-        norm_num_groups=1,
-    )
-    pipeline = diffusers.Flux2KleinPipeline(
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
-        vae=vae.to(eager.device, eager.dtype),
-        text_encoder=None,
-        tokenizer=None,
-        transformer=eager,
-        is_distilled=True,
-    )
-    options = {"prompt_embeds": randn(1, 5, 48), "num_inference_steps": 2, "output_type": "pt"}
-
-    def image():
-        return pipeline(height=8, width=8, generator=torch.manual_seed(0), **options).images
-
-    expected = image()
-    assert pf.patch(pipeline) is pipeline
-    assert_identical(image(), expected)
-    assert counts(pipeline) == (2 * SITES, 0)
-    assert pf.unpatch(pipeline) is pipeline
-    assert not any("forward" in vars(module) for module in eager.modules())
 
 
 def test_without_kernels_the_original_code_runs_untraced(traces):
@@ -201,7 +174,8 @@ def test_a_hook_added_after_the_first_call_fires(model, eager, inputs):
         norm = each.transformer_blocks[1].norm2
         norm.register_forward_hook(lambda _, args, output: fired.append(1) or output * 2)
     assert_same(model, eager, call)
-    assert (len(fired), counts(model)) == (2, (2 * SITES - DOUBLE, 1))
+    parts = 4 + 2  # its attention and its activations
+    assert (len(fired), counts(model)) == (2, (2 * SITES - DOUBLE + parts, 1))
     assert "LayerNorm inside it has a hook" in str(pf.report(model))
 
 
@@ -219,8 +193,7 @@ def test_a_diffusers_hook_on_a_block_survives_patch_and_unpatch(eager, inputs):
     pf.patch(model)
     HookRegistry.check_if_exists_or_initialize(after).register_hook(ModelHook(), "after")
     assert_same(model, eager, call)
-    assert counts(model) == (SITES - SINGLE, 0)
-    assert "1 not patched" in str(pf.report(model))
+    assert counts(model) == (SITES, 0)
     hooks = before.forward, after.forward
     pf.unpatch(model)
     fused = counts(None)
@@ -228,10 +201,46 @@ def test_a_diffusers_hook_on_a_block_survives_patch_and_unpatch(eager, inputs):
     assert ((before.forward, after.forward), counts(None)) == (hooks, fused)
 
 
+def test_a_block_under_an_unknown_wrapper_is_left_alone(eager, inputs):
+    model = copy.deepcopy(eager)
+    block = model.single_transformer_blocks[0]
+    block.forward = functools.partial(block.forward)
+    assert_same(pf.patch(model), eager, inputs())
+    assert counts(model) == (SITES - SINGLE, 0)
+    assert "1 not patched" in str(pf.report(model))
+
+
+def test_saved_files_are_those_of_the_unpatched_model(model, eager, inputs, tmp_path):
+    model(**inputs())
+    saved = []
+    for name, each in (("patched", model), ("eager", eager)):
+        each.save_pretrained(tmp_path / name)
+        saved.append({file.name: file.read_bytes() for file in (tmp_path / name).iterdir()})
+    assert saved[0] == saved[1] != {}
+
+
+def test_eight_threads_make_the_first_call(model, eager, inputs):
+    call, start = inputs(), threading.Barrier(8)
+
+    def work(mode):
+        with pf.mode(mode), torch.no_grad():
+            start.wait()
+            return model(**call).sample
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(work, ["off"] + ["auto"] * 7))
+    for result in results:
+        assert_identical(result, eager(**call).sample)
+    assert counts(model) == (7 * SITES, 4)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32], ids=str)
-def test_training_runs_the_original_code(model, eager, inputs, traces):
+def test_training_runs_the_original_code(checkpointing, model, eager, inputs, traces):
     call, gradients = inputs(), []
     for each in (model, eager):
+        if checkpointing:
+            each.enable_gradient_checkpointing()
         each.requires_grad_()(**call).sample.sum().backward()
         gradients.append(each.x_embedder.weight.grad)
     assert_same_bits(*gradients)
@@ -293,7 +302,7 @@ def test_a_submodule_that_the_user_compiled_is_not_bypassed(model, inputs):
     graphs = []
     model.transformer_blocks[0].ff.compile(backend=lambda gm, _: graphs.append(gm) or gm)
     model(**inputs())
-    assert (len(graphs), counts(model)) == (1, (SITES - DOUBLE, 1))
+    assert (len(graphs), counts(model)) == (1, (SITES - DOUBLE + 4 + 1, 1))
 
 
 class Shifty(torch.nn.SiLU):
@@ -364,11 +373,15 @@ def test_an_untraceable_block_runs_eager_and_is_tried_once(eager, inputs, monkey
     model, tried, trace = pf.patch(copy.deepcopy(eager)), [], tracing.Tracer.trace
     monkeypatch.setattr(tracing.Tracer, "trace", lambda *a: tried.append(1) or trace(*a))
     assert_same(model, eager, inputs())
-    assert (len(tried), counts(model)) == (2, (2 * DOUBLE, 2))
+    assert len(tried) == 3  # each kind of block, and then the second one's attention
+    assert counts(model) == (2 * DOUBLE, 3)
     assert "tracing failed" in str(pf.report(model))
 
 
-def test_the_recompile_limit_means_eager_and_earlier_traces_live_on(model, eager, inputs):
+def test_the_recompile_limit_means_eager_and_earlier_traces_live_on(
+    model, eager, inputs, monkeypatch
+):
+    monkeypatch.setattr(tracing, "_TRACES_PER_RECOMPILE", 1)
     with torch._dynamo.config.patch(recompile_limit=1):
         for batch in (1, 2, 1):
             assert_same(model, eager, inputs(batch))

@@ -33,7 +33,7 @@ PER_LAYER = {  # and then the MLP's op for many rows, and for few
 
 
 @pytest.fixture
-def build(device, dtype):
+def build(device, unprobed, dtype):
     return lambda name="llama-tiny", blocks=None: loading.build_language_model(
         name, devices.of(device), dtype, 0, blocks
     )
@@ -226,9 +226,12 @@ def test_a_rotary_kernel_from_the_hub_is_still_called(build):
     assert "half_rope" not in fused_calls(model)
 
 
-def test_training_gets_eagers_gradients(build):
+@pytest.mark.parametrize("checkpointing", [None, "plain", "reentrant"])
+def test_training_gets_eagers_gradients(checkpointing, build):
     model, reference = pf.patch(build(blocks=1)), build(blocks=1)
     for each in (model, reference):
+        if checkpointing:
+            each.train().gradient_checkpointing_enable({"use_reentrant": checkpointing != "plain"})
         tokens = generation.prompts(each, 1, 4, seed=0)["input_ids"]
         each.requires_grad_()(tokens, labels=tokens).loss.backward()
     for ours, eagers in zip(model.parameters(), reference.parameters(), strict=True):
@@ -265,3 +268,5 @@ def test_a_pipelines_text_encoder_is_patched(build, device, dtype):
     actual = encoder(**prompt, output_hidden_states=True).hidden_states
     assert_identical(torch.stack(actual), torch.stack(expected))
     assert fused_calls(pipeline) == {"llama_rms_norm": 9, "half_rope": 2, "swiglu": 2}
+    assert pf.unpatch(pipeline) is pipeline
+    assert not any("forward" in vars(m) for m in (*encoder.modules(), *transformer.modules()))

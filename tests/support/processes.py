@@ -11,10 +11,14 @@ WITHOUT_TRITON = "import sys; sys.modules['triton'] = None\n"
 
 def python(*arguments, **variables):
     """The standard output of a Python process, which must succeed."""
-    environment = {**os.environ, **variables}
-    environment.pop("TRITON_INTERPRET", None)
+    environment = {key: each for key, each in os.environ.items() if key != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

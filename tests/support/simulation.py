@@ -5,6 +5,7 @@ exact to compare.
 The interpreter's private parts are mended here, and nowhere else.
 """
 
+import dataclasses
 import math
 import os
 import threading
@@ -14,11 +15,15 @@ import warnings
 import numpy as np
 import torch
 
-from portable_fusions import compat
+from portable_fusions import compat, device, gate
+from portable_fusions.kernels import launcher
+from portable_fusions.ops import probes
+from portable_fusions.spec import Backend
+from tests.support import registries
 from tests.support.eager import cuda
 from tests.support.eager.arithmetic import fma
 
-_overrides = []
+_overrides, _unprobed_verdicts = [], {}
 gpu = types.SimpleNamespace(model=cuda.Cuda(compat.RELEASE))  # whose order eager sums in
 blas = types.SimpleNamespace(span=2**30)  # how much of K it sums apart
 
@@ -45,6 +50,27 @@ def install():
             library.impl("_fused_rms_norm", _fused_rms_norm, "CPU")
             library.impl("_fused_rms_norm_backward", _fused_rms_norm_backward, "CPU")
     _overrides.append(library)
+
+
+def backend():
+    from portable_fusions.backends import ladders
+
+    return Backend("cuda", "cuda", ladders.build(registries.quickened(registries.profile("cuda"))))
+
+
+def attach(monkeypatch):
+    """Let the CPU launch kernels."""
+    monkeypatch.setattr(probes, "_MOST_PIECES", 3)  # each is a launch, slow to interpret
+    monkeypatch.setattr(probes, "_MANY_ROWS", 0)
+    monkeypatch.setitem(vars(device.of(torch.device("cpu"))), "raw_stream", lambda: 0)
+    monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
+
+
+def skip_probes(monkeypatch):
+    """For tests of something else: kernels are verified on their first live call alone."""
+    probe = gate.probes  # a product needs one to find its order
+    monkeypatch.setattr(gate, "_verdicts", _unprobed_verdicts)
+    monkeypatch.setattr(gate, "probes", lambda trial: probe(trial) if trial.op.uses_blas else ())
 
 
 def _mend_interpreter():
@@ -101,6 +127,8 @@ def _mend_interpreter():
     def applied(function, x):
         return tl.tensor(interpreter.TensorHandle(function(x.handle.data), tl.float32), x.type)
 
+    builder = interpreter.interpreter_builder  # which would check integers, and report nothing
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._convert_float = convert
     interpreter._patch_lang = patch_once
     interpreter.InterpreterBuilder.create_fma = fused_fma

@@ -1,0 +1,64 @@
+"""What is still fused in a block that cannot be traced whole, as with hooks inside it.
+
+Its attention modules and norms are traced alone, and its leaves are patched as a language model's
+are. They are restored once the block can be traced again.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from portable_fusions import compat
+from portable_fusions.models import slots
+from portable_fusions.models.forwards import Forward, forward_of
+from portable_fusions.models.leaves import Leaves, patch_leaf
+from portable_fusions.models.tracing import Tracer
+
+_TRACED = ("Attention", "RMSNorm")
+_lock = threading.Lock()
+
+
+def patch(block: torch.nn.Module, tracer: Tracer, traced: type[Forward]) -> None:
+    if block not in tracer.in_parts:
+        with _lock:
+            if block not in tracer.in_parts:
+                _patch_children(block, tracer, traced)
+                tracer.in_parts.add(block)
+
+
+def _patch_children(parent: torch.nn.Module, tracer: Tracer, traced: type[Forward]) -> None:
+    for role, module in parent.named_children():
+        kind: Any = type(module)
+        forward = forward_of(module)
+        if forward is not None and forward.group is not None:
+            continue
+        leaves = tracer.part(kind, Leaves, kind.__name__)
+        if patch_leaf(module, leaves, role):
+            _patch_children(module, tracer, traced)
+        elif kind.__name__.endswith(_TRACED) and kind.forward is not torch.nn.RMSNorm.forward:
+            design = (kind, role, *compat.children(module))
+            slots.install(module, traced, tracer.part(design, Tracer, kind.__name__))
+        else:
+            _patch_children(module, tracer, traced)
+
+
+def has_only_our_forward(module: torch.nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(forward, Forward) and _is_part(forward) and not compat.has_hooks(module)
+
+
+def unpatch(block: torch.nn.Module) -> None:
+    with _lock:
+        for module in block.modules():
+            forward = forward_of(module)
+            if forward is not None and isinstance(forward.group, Tracer):
+                forward.group.in_parts.discard(module)
+            if forward is not None and module is not block and _is_part(forward):
+                slots.uninstall(module, forward)
+
+
+def _is_part(forward: Forward) -> bool:
+    return forward.group is not None and forward.group.is_part

@@ -1,0 +1,116 @@
+"""What each of two processes does for test_parallel.py: gloo, and interpreted kernels."""
+
+import os
+import runpy
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import portable_fusions as pf
+from tests.support import simulation
+from tests.support.checks import EAGER, OPS, arguments, assert_identical, calls
+from tests.support.processes import ROOT
+
+CPU = torch.device("cpu")
+
+
+def randn(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def check_op(op, args, *, is_fused):
+    with calls() as made:
+        result = op(*args)
+    with pf.mode("off"):
+        expected = op(*args)
+    assert [kernel is not None for kernel, _ in made] == [is_fused], made
+    assert (pf.explain(op, *args).kernel is not None) == is_fused
+    assert type(result) is DTensor
+    assert (result.placements, result.stride()) == (expected.placements, expected.stride())
+    assert_identical(result.full_tensor(), expected.full_tensor())
+
+
+def ops_on_dtensors(mesh):
+    def cut(tensors, axis):
+        return [
+            distribute_tensor(t, mesh, [Shard(axis) if t.shape[axis] > 1 else Replicate()])
+            for t in tensors
+        ]
+
+    for op in OPS:
+        args = arguments(op, randn, 2, 5, 64)
+        check_op(op, cut(args, 0), is_fused=True)
+        check_op(op, cut(args, 1), is_fused=True)  # into three tokens and two
+        check_op(op, [distribute_tensor(t, mesh, [Replicate()]) for t in args], is_fused=True)
+        check_op(op, cut(args, 2), is_fused=op in (pf.swiglu, pf.gated_residual))
+    gate, up = arguments(pf.swiglu, randn, 2, 4, 64)
+    check_op(pf.swiglu, [*cut([gate], 0), *cut([up], 1)], is_fused=False)
+    check_op(pf.swiglu, [DTensor.from_local(gate, mesh, [Partial()])] * 2, is_fused=False)
+    assert_identical(pf.swiglu(*cut([gate, up], 2)).full_tensor(), EAGER[pf.swiglu](gate, up))
+
+    [heads] = cut([randn(1, 3, 4, 32)], 2)
+    rest = [distribute_tensor(t, mesh, [Replicate()]) for t in (randn(32), *randn(2, 3, 32))]
+    check_op(pf.rms_norm_rope, [heads, *rest], is_fused=True)
+
+
+def diffusers_tensor_parallelism(mesh):
+    import diffusers
+
+    from tests.support.stacks import Denoiser
+
+    diffusers.hooks.tensor_parallel._SUPPORTED_TP_DEVICES += ("cpu",)
+    pair = Denoiser(CPU)
+    pair.change(lambda m: m.enable_parallelism(config=diffusers.TensorParallelConfig(mesh=mesh)))
+    assert type(pair.model.transformer_blocks[0].attn.to_q.weight) is DTensor
+    pair.patch()
+    pair.check()
+    assert pair.fused == {"rms_norm": 6, "packed_swiglu": 3}
+    return pair
+
+
+def ranks_with_different_verdicts(pair, monkeypatch):
+    from portable_fusions import dispatch, gate
+
+    def mismatch(trial):
+        raise gate.Mismatch("differs on this rank")
+
+    if dist.get_rank() == 1:
+        monkeypatch.setattr(gate, "_verdicts", {})
+        monkeypatch.setattr(gate, "check", mismatch)
+        dispatch.forget()
+    with warnings.catch_warnings(record=True):
+        pair.check()
+    assert pair.fused.total() == (9, 0)[dist.get_rank()]
+
+
+def main():
+    simulation.install()
+    import diffusers.hooks.tensor_parallel  # noqa: F401
+
+    from portable_fusions import backends, device
+
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.setattr(backends, "_found", {device.of(CPU): simulation.backend()})
+    simulation.attach(monkeypatch)
+    simulation.skip_probes(monkeypatch)
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda *arguments: CPU)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo")
+    mesh = dist.init_device_mesh("cpu", (2,))
+
+    runpy.run_path(str(ROOT / "examples/tensor_parallel.py"))
+    ops_on_dtensors(mesh)
+    ranks_with_different_verdicts(diffusers_tensor_parallelism(mesh), monkeypatch)
+    dist.barrier()
+    print(f"rank {dist.get_rank()}: done")
+    sys.stdout.flush()
+    os._exit(0)  # gloo can abort while the interpreter shuts down
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""peft's LoRA, through its whole life."""
+
+import torch
+from diffusers.utils import recurse_remove_peft_layers
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+
+from tests.support.checks import assert_identical
+
+
+def add(name="default", **options):
+    config = LoraConfig(r=4, target_modules=r".*(attn|mlp)\.\w*(to_[qkv]|proj)", **options)
+
+    def change(model):
+        inject_adapter_in_model(config, model, name).eval()
+        for key, weight in model.named_parameters():
+            if f"lora_B.{name}" in key:
+                torch.nn.init.normal_(weight)
+
+    return change
+
+
+def on_layers(method, *args):
+    def change(model):
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                getattr(layer, method)(*args)
+
+    return change
+
+
+def test_added_disabled_and_merged(either, order):
+    with torch.no_grad():
+        bare = either.run(either.eager)
+    order(either, add())
+    adapted = either.check_all_fused()
+    assert not torch.equal(adapted, bare)
+
+    either.change(on_layers("enable_adapters", False))
+    assert_identical(either.check_all_fused(), bare)
+    either.change(on_layers("enable_adapters", True))
+    assert_identical(either.check_all_fused(), adapted)
+    either.change(on_layers("merge"))
+    assert not torch.equal(either.check_all_fused(), bare)
+
+
+def test_an_adapter_added_after_the_first_call_and_then_switched(either):
+    either.patch()
+    outputs = [either.check_all_fused()]
+    for change in (add(), add("other"), on_layers("set_adapter", ["default", "other"])):
+        either.change(change)
+        outputs.append(either.check_all_fused())
+    assert not torch.equal(outputs[0], outputs[1])
+    assert not torch.equal(outputs[2], outputs[3])
+
+
+def test_any_number_of_scales_takes_few_traces(flux, traces):
+    flux.change(add())
+    flux.patch()
+    outputs = set()
+    for step in range(5):
+        flux.work.conditions["joint_attention_kwargs"] = {"scale": 0.3 + step / 8}
+        outputs.add(flux.check_all_fused().float().sum().item())
+    assert len(outputs) == 5
+    assert len(traces) <= 4
+
+
+def test_dora_cannot_be_traced_so_its_leaves_are_fused_until_it_is_unloaded(flux):
+    flux.change(add(use_dora=True))
+    flux.patch()
+    for _ in range(3):
+        flux.check()
+    assert flux.fused == {"rms_norm": 6, "packed_swiglu": 3}
+    assert all("tracing failed" in reason for reason in flux.reasons)
+    flux.change(recurse_remove_peft_layers)
+    flux.check_all_fused()
