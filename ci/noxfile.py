@@ -23,7 +23,7 @@ import torch
 twice = torch.compile(lambda x: x + x, backend="portable_fusions")
 assert twice(torch.ones(1)) == 2
 """
-WORKERS = ("-n", os.environ.get("WORKERS", "2"))
+WORKERS = ("-n", os.environ.get("WORKERS", "2"), "--dist=worksteal")
 
 nox.options.default_venv_backend = "venv"
 nox.options.sessions = ["lint", "interpreter", "compile-quick"]

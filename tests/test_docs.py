@@ -19,7 +19,7 @@ PAGES = {
 
 
 def save_checkpoints(folder, device):
-    where, job = devices.of(device), Job("flux2-tiny", str(device), "bfloat16", seed=0, blocks=1)
+    where, job = devices.of(device), Job("flux2-tiny", str(device), "bfloat16", seed=0)
     klein, _ = pipeline._seeded(job, Workload(job))
     klein.save_pretrained(folder / "klein")
     decoder = loading.build_language_model("qwen3-tiny", where, torch.bfloat16, 0, blocks=1)

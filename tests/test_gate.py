@@ -80,8 +80,9 @@ def test_another_summation_order_gives_way_to_two_passes(
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_new_lengths_and_batches_are_not_checked_again(op, checks, randn):
-    for batch, tokens in [(1, 1), (1, 16), (2, 17), (3, 300)]:
+def test_new_lengths_and_batches_are_not_checked_again(op, checks, randn, device):
+    others = [] if device.type == "cpu" else [(1, tokens) for tokens in range(1, 301)]
+    for batch, tokens in [(1, 1), (1, 16), (2, 17), (3, 300), *others]:
         assert_fused(op, *arguments(op, randn, batch, tokens, 512))
     assert len(checks) == 1
 

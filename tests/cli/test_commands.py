@@ -13,6 +13,7 @@ from portable_fusions.ops.linear import LINEAR_SWIGLU
 QUICK = ("--rounds=1", "--steps=2", "--size=32")
 
 
+@pytest.mark.usefixtures("unprobed")
 def test_info_names_a_kernel_for_every_op_and_dtype(run, device, default_backend, monkeypatch):
     monkeypatch.setattr(info, "WIDTH", 256)
     document = run("info", "--json", f"--device={device}")
@@ -60,7 +61,7 @@ def test_verify_tells_wrong_products_from_another_order(run, monkeypatch):
     assert "has an error of" in checks[0]["fault"]
 
 
-@pytest.mark.usefixtures("device")
+@pytest.mark.usefixtures("unprobed")
 def test_compare_shows_equal_hashes_and_every_site_fused(run):
     document = run("compare", "flux2-tiny", "--json", *QUICK)
     assert document["eager"]["sha256"] == document["patched"]["sha256"]
@@ -113,7 +114,7 @@ def short_bench(monkeypatch):
     monkeypatch.setattr(timing, "_HOST_CALLS", 1)
 
 
-@pytest.mark.usefixtures("short_bench", "device")
+@pytest.mark.usefixtures("short_bench", "unprobed")
 def test_bench_runs_every_kernel(run, default_backend):
     rows = run("bench", "--no-peers", "--json", *SMALL)["ops"]
     assert {row["op"] for row in rows if row["kernel"]} == set(default_backend.ladders)

@@ -21,7 +21,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.usefixtures("device")
+@pytest.mark.usefixtures("unprobed")
 def test_shows_equal_hashes_at_each_batch_size(run):
     document = run("compare", "llama-tiny", "--json", *QUICK)
     assert (document["status"], document["kind"]) == ("passed", "language")

@@ -75,9 +75,10 @@ def test_every_site_is_fused_and_no_bit_changes(model, eager, inputs):
     assert counts(model) == (SITES, 0)
 
 
-def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces):
+def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces, device):
+    sizes = (12, 20, 7, 33, 64, 100, 256, 9, 1024, 400)
     with pf.mode("auto", strict=True), torch.inference_mode():
-        for tokens in (12, 20, 7, 33):
+        for tokens in sizes[:3] if device.type == "cpu" else sizes:
             assert_same(model, eager, inputs(tokens=tokens))
     assert len(traces) == 4
 

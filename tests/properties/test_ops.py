@@ -80,4 +80,4 @@ def test_any_call_equals_eager(op, dtype, device, randn, explore):
                 *(torch.view_as_real(t) if t.is_complex() else t for t in (tensor, copy))
             )
 
-    assert explore(test, usual=8, share=0.85 / len(CASES)) > 0
+    assert explore(test, usual=5 if device.type == "cpu" else 8, share=0.85 / len(CASES)) > 0

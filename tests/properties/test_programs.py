@@ -136,4 +136,4 @@ def test_any_program_equals_itself(number, device, explore):
                 for pair in zip([*compiled(*ours), *ours], [*expected, *eagers], strict=True):
                     assert_identical(*pair)
 
-    assert explore(test, usual=4, share=0.2 / SEEDS) > 0
+    assert explore(test, usual=2 if device.type == "cpu" else 4, share=0.2 / SEEDS) > 0

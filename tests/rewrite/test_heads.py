@@ -14,7 +14,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 @pytest.fixture
-def args(randn):
+def args(randn, unprobed):
     """Heads, a weight, and tables in which no two values agree."""
     tables = randn(2, 1, 7, 1, HEAD).float().sin()
     return randn(2, 7, 3, HEAD), randn(HEAD), *tables

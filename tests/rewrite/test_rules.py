@@ -16,7 +16,7 @@ def norm(x, **options):
 
 
 @pytest.fixture
-def args(randn):
+def args(randn, unprobed):
     return randn(2, 5, WIDTH), randn(2, 1, WIDTH), randn(2, 5, WIDTH)
 
 

@@ -10,6 +10,8 @@ from portable_fusions.rewrite import recording
 from portable_fusions.rewrite.backend import compile_graph
 from tests.support.checks import assert_identical, calls
 
+pytestmark = pytest.mark.usefixtures("unprobed")
+
 
 @pytest.fixture
 def replays(monkeypatch):

@@ -63,12 +63,17 @@ def diffusers_tensor_parallelism(mesh):
     from tests.support.stacks import Denoiser
 
     diffusers.hooks.tensor_parallel._SUPPORTED_TP_DEVICES += ("cpu",)
-    pair = Denoiser(CPU)
-    pair.change(lambda m: m.enable_parallelism(config=diffusers.TensorParallelConfig(mesh=mesh)))
-    assert type(pair.model.transformer_blocks[0].attn.to_q.weight) is DTensor
-    pair.patch()
-    pair.check()
-    assert pair.fused == {"rms_norm": 6, "packed_swiglu": 3}
+    for patch_first in (True, False):
+        pair = Denoiser(CPU)
+        if patch_first:
+            pair.patch()
+        pair.change(
+            lambda m: m.enable_parallelism(config=diffusers.TensorParallelConfig(mesh=mesh))
+        )
+        assert type(pair.model.transformer_blocks[0].attn.to_q.weight) is DTensor
+        pair.patch()
+        pair.check()
+        assert pair.fused == {"rms_norm": 6, "packed_swiglu": 3}
     return pair
 
 

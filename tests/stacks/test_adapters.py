@@ -65,6 +65,12 @@ def test_any_number_of_scales_takes_few_traces(flux, traces):
     assert len(traces) <= 4
 
 
+def test_dora_in_a_language_model(llama):
+    llama.change(add(use_dora=True))
+    llama.patch()
+    llama.check_all_fused()
+
+
 def test_dora_cannot_be_traced_so_its_leaves_are_fused_until_it_is_unloaded(flux):
     flux.change(add(use_dora=True))
     flux.patch()
