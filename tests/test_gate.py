@@ -1,5 +1,6 @@
 """The gate rejects wrong kernels, checks each signature once, and disturbs nothing."""
 
+import contextlib
 import dataclasses
 import threading
 
@@ -184,12 +185,17 @@ print(*(warning.message for warning in caught), sep="\\n")
 
 @pytest.mark.gpu
 def test_really_short_of_memory(device, checks, randn):
-    """There is room for eager's two tensors, but not for a check."""
-    module, (gate, up) = torch.get_device_module(device), randn(2, 4096, 4096)
-    expected = EAGER[pf.swiglu](gate, up)
+    """There is room for eager's two tensors, but not for the probes."""
+    module, (gate, up) = torch.get_device_module(device), randn(2, 16, 256)
+    expected, room, filling = EAGER[pf.swiglu](gate, up), [gate.clone(), up.clone()], []
     module.empty_cache()
-    room = module.memory_reserved(device) + 2.2 * gate.nbytes
-    module.set_per_process_memory_fraction(room / module.mem_get_info(device)[1], device)
+    share = module.memory_reserved(device) / module.mem_get_info(device)[1]
+    module.set_per_process_memory_fraction(share, device)
+    for size in (2**24, 2**20 + 512, 2**16):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                filling.append(torch.empty(size, dtype=torch.uint8, device=device))
+    room.clear()
     try:
         with calls() as made:
             result = pf.swiglu(gate, up)

@@ -71,12 +71,13 @@ def test_dora_in_a_language_model(llama):
     llama.check_all_fused()
 
 
-def test_dora_cannot_be_traced_so_its_leaves_are_fused_until_it_is_unloaded(flux):
+def test_dora_keeps_at_least_the_leaves_fused_and_can_be_unloaded(flux):
+    """Dynamo traces it in torch 2.11, and not in 2.13."""
     flux.change(add(use_dora=True))
     flux.patch()
     for _ in range(3):
         flux.check()
-    assert flux.fused == {"rms_norm": 6, "packed_swiglu": 3}
+    assert flux.fused.total() == (6 + 3 if flux.reasons else flux.all_sites)
     assert all("tracing failed" in reason for reason in flux.reasons)
     flux.change(recurse_remove_peft_layers)
     flux.check_all_fused()
