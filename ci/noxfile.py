@@ -127,7 +127,7 @@ for each in VENDORS:
 @nox.session(python=False)
 def campaign(session: nox.Session) -> None:
     """The property tests at length, on the first GPU."""
-    suite(session, "tests/properties", CASES=os.environ.get("CASES", "12000"))
+    suite(session, "tests/properties", CASES=os.environ.get("CASES", "14000"))
 
 
 @nox.session(python=False)

@@ -38,13 +38,14 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
     labels = _CONTENDERS if arguments.inductor else _CONTENDERS[:2]
     wants_images = (arguments.prompt, arguments.save_images) != (None, None)
     if wants_images:
-        pipeline.check(name, arguments.save_images)
+        pipeline.check(name, arguments.prompt, arguments.save_images)
     cold_seconds, images = {}, None
     if arguments.cold:  # before this process takes the device's memory
         for label in display.progress(labels, "Timing first calls with empty caches"):
             cold_seconds[label] = cold.first_call_seconds(job, label, mode)
 
-    advice = f"{where} has too little free memory for {name}: try a smaller --size or --blocks"
+    smaller = "--lora, --size or --blocks" if job.lora else "--size or --blocks"
+    advice = f"{where} has too little free memory for {name}: try a smaller {smaller}"
     with common.memory_advice(advice), modes.mode(mode):
         for _ in display.progress([name], f"Preparing {name} on {where}"):
             work = Workload(job)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +25,16 @@ _KLEINS = ("flux2-klein-4b", "flux2-tiny")
 _ENCODER_LAYERS = (1, 2, 3)  # whose states make the prompt's embedding
 
 
-def check(name: str, folder: str | None) -> None:
+def check(name: str, prompt: str | None, folder: str | None) -> None:
     """Refuse, before anything slow starts, what can give no image or take none."""
     if name in PRESETS and name not in _KLEINS:
         raise UsageError(f"{name!r} has no pipeline: use {', '.join(_KLEINS)} or a checkpoint")
+    try:
+        (prompt or "").encode()
+    except UnicodeError:
+        raise UsageError("--prompt is not valid UTF-8") from None
     if folder is not None:
-        nearest = next(p for p in (Path(folder), *Path(folder).parents) if os.path.lexists(p))
-        if not folder or not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UsageError(f"cannot save images in {folder!r}: it is not a writable folder")
-        for path in (Path(folder, f"{label}.png") for label in ("eager", "patched")):
-            if path.is_dir():
-                raise UsageError(f"cannot save an image as {str(path)!r}: it is a folder")
+        _save({}, folder)
 
 
 def run(
@@ -59,7 +60,7 @@ def run(
     pipeline.transformer = patched
     before = report(patch(pipeline)).to_dict()["fused"]
     images["patched"] = png()
-    files = {} if folder is None else _save(images, Path(folder))
+    files = {} if folder is None else _save(images, folder)
     return {
         "prompt": prompt,
         "identical": images["eager"] == images["patched"],
@@ -71,15 +72,26 @@ def run(
     }
 
 
-def _save(images: dict[str, bytes], folder: Path) -> dict[str, str]:
-    files = {label: folder / f"{label}.png" for label in images}
+def _save(images: dict[str, bytes], folder: str) -> dict[str, str]:
+    """Write both images or neither. With none, only find out whether they could be written."""
+    files = {label: Path(folder, f"{label}.png") for label in ("eager", "patched")}
+    missing = [path for path in files["eager"].parents if not os.path.lexists(path)]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for label, file in files.items():
-            file.write_bytes(images[label])
+        os.makedirs(folder, exist_ok=True)
+        if any(file.is_dir() for file in files.values()):
+            raise IsADirectoryError(0, "a folder there has an image's name")
+        with tempfile.TemporaryDirectory(dir=folder) as staging:
+            for label, data in images.items():
+                Path(staging, label).write_bytes(data)
+            for label in images:
+                os.replace(Path(staging, label), files[label])
     except OSError as error:
-        raise UsageError(f"cannot save images in {str(folder)!r}: {error.strerror}") from error
-    return {label: str(file) for label, file in files.items()}
+        raise UsageError(f"cannot save images in {folder!r}: {error.strerror}") from error
+    finally:
+        for path in missing:
+            with contextlib.suppress(OSError):  # it holds the images, or was never made
+                path.rmdir()
+    return {label: str(files[label]) for label in images}
 
 
 def _loaded(job: Job, work: Workload) -> Any:

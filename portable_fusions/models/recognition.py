@@ -68,21 +68,17 @@ def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | No
     if not weights:
         return (_gated_mlp if _has_weights(module) else _activation)(module, assumptions)
     if [weight.ndim for weight in weights.values()] == [1] and not compat.children(module):
-        find = _head_norm if forward is _TORCH_RMS_NORM else _norm
-        return find(module, *weights, assumptions=assumptions)
+        if type(module).forward is _TORCH_RMS_NORM:
+            return _head_norm(module, assumptions)
+        return _norm(module, *weights, assumptions=assumptions)
     return None
 
 
-def _head_norm(
-    module: torch.nn.Module, weight_name: str, *, assumptions: Assumptions
-) -> Norm | None:
+def _head_norm(module: torch.nn.Module, assumptions: Assumptions) -> Norm | None:
     """Torch's own RMSNorm, where its rows are too narrow for eager's kernel."""
     shape, eps = (assumptions.attribute(module, key) for key in ("normalized_shape", "eps"))
-    is_plain = (
-        type(eps) is float and assumptions.of_class(module, "forward").__func__ is _TORCH_RMS_NORM
-    )
-    fits = is_plain and shape == compat.parameters(module)[weight_name].shape
-    return Norm(rms_norm.RMS_NORM, weight_name, eps) if fits and rms_norm.is_head(*shape) else None
+    fits = type(eps) is float and len(shape) == 1 and rms_norm.is_head(*shape)
+    return Norm(rms_norm.RMS_NORM, "weight", eps) if fits else None
 
 
 def _activation(module: torch.nn.Module, assumptions: Assumptions) -> Activation | None:

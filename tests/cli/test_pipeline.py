@@ -70,10 +70,16 @@ def test_a_checkpoint_needs_all_of_its_pipeline(run, tmp_path):
     [
         (("wan-tiny", "--prompt=x"), "has no pipeline"),
         (("llama-tiny", "--prompt="), "is for diffusion models"),
-        (("--save-images=",), "not a writable folder"),
-        ((f"--save-images={__file__}/images",), "not a writable folder"),
+        (("--prompt=\udcff",), "not valid UTF-8"),
+        (("--save-images=",), "cannot save images in ''"),
+        ((f"--save-images={__file__}/images",), "cannot save images"),
+        (("--save-images=new/" + "x" * 300,), "cannot save images"),
+        (("--save-images=taken",), "has an image's name"),
         (("--lora=0",), "from 1 up"),
     ],
 )
-def test_bad_usage(arguments, message, run):
+def test_bad_usage_writes_nothing(arguments, message, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken/patched.png").mkdir(parents=True)
     assert message in run("compare", "--device=cpu", *arguments, status=2)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["patched.png", "taken"]

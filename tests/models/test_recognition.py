@@ -151,3 +151,28 @@ def test_the_report_names_what_was_left_in_a_transformers_model():
     assert left == {"Olmo2RMSNorm", "Olmo2Attention"}
     assert "1 x Olmo2MLP: 1 swiglu" in str(pf.report(model))
     assert pf.report(pf.unpatch(model)).to_dict()["blocks"] == []
+
+
+class Packed(torch.nn.Module):
+    def __init__(self, arithmetic):
+        super().__init__()
+        self.arithmetic = arithmetic
+
+    def forward(self, x):
+        return self.arithmetic(*x.chunk(2, -1))
+
+
+def test_a_packed_activation_is_known_by_its_arithmetic(randn):
+    silu, x = torch.nn.functional.silu, randn(3, 64)
+    model = torch.nn.Sequential(
+        Packed(lambda gate, up: up * torch.nn.functional.silu(gate)),
+        Packed(lambda gate, up: torch.nn.functional.silu(up) * gate),
+        Packed(lambda gate, up: silu(gate.float()).to(up.dtype) * up),
+    )
+    expected = model(x)
+    assert_identical(pf.patch(model)(x), expected)
+    assert [(c["op"], c["count"]) for c in pf.report(model).to_dict()["calls"]] == [
+        ("packed_swiglu", 1)
+    ]
+    with pytest.raises(RuntimeError, match="must match the size"):
+        model(x[:, :5])

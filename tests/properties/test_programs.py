@@ -1,6 +1,8 @@
 """The rewriter changes no bit of random programs: chains and their near misses, with shared
 intermediates, views, scalars and in-place writes between their steps."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from portable_fusions.spec import DTYPES
 from tests.support.checks import assert_identical
 from tests.support.tensors import usually, views
 
-WIDTH, SEEDS = 32, 16
+WIDTH, SEEDS = 32, 16 if os.environ.get("CASES") else 2
 # Each step makes a tensor of [2, tokens, WIDTH]. {0}, {1} ... are the chain's earlier steps, {a}
 # and {b} any earlier tensors, and {m} and {n} those or something that broadcasts. After a bar
 # come near misses.
@@ -136,4 +138,4 @@ def test_any_program_equals_itself(number, device, explore):
                 for pair in zip([*compiled(*ours), *ours], [*expected, *eagers], strict=True):
                     assert_identical(*pair)
 
-    assert explore(test, usual=2 if device.type == "cpu" else 4, share=0.2 / SEEDS) > 0
+    assert explore(test, usual=14 if device.type == "cpu" else 32, share=0.2 / SEEDS) > 0

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import portable_fusions as pf
+from portable_fusions import compat
 from tests.support import simulation
 from tests.support.checks import EAGER, OPS, arguments, assert_identical, calls
 from tests.support.processes import ROOT
@@ -52,9 +53,10 @@ def ops_on_dtensors(mesh):
     check_op(pf.swiglu, [DTensor.from_local(gate, mesh, [Partial()])] * 2, is_fused=False)
     assert_identical(pf.swiglu(*cut([gate, up], 2)).full_tensor(), EAGER[pf.swiglu](gate, up))
 
-    [heads] = cut([randn(1, 3, 4, 32)], 2)
-    rest = [distribute_tensor(t, mesh, [Replicate()]) for t in (randn(32), *randn(2, 3, 32))]
-    check_op(pf.rms_norm_rope, [heads, *rest], is_fused=True)
+    if compat.RELEASE >= (2, 11):  # in torch 2.8, a DTensor cannot run the expression
+        [heads] = cut([randn(1, 3, 4, 32)], 2)
+        rest = [distribute_tensor(t, mesh, [Replicate()]) for t in (randn(32), *randn(2, 3, 32))]
+        check_op(pf.rms_norm_rope, [heads, *rest], is_fused=True)
 
 
 def diffusers_tensor_parallelism(mesh):

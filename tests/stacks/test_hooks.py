@@ -8,6 +8,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
+from torch.nn.utils import prune
 
 import portable_fusions as pf
 from tests.support.stacks import Denoiser
@@ -151,6 +152,17 @@ def test_a_cache_of_attention_leaves_that_rewritten_and_can_be_taken_off(cache, 
     flux.check_all_fused()
     assert flux.counts() > counted
     assert [set(vars(m)) for m in flux.model.transformer_blocks[0].ff.modules()] == before
+
+
+def test_a_pruned_norm_gets_its_pruned_weight(flux, order):
+    def norm(model):
+        return model.transformer_blocks[0].attn.norm_q
+
+    order(flux, lambda model: prune.l1_unstructured(norm(model), "weight", 0.5))
+    flux.check()
+    assert flux.fused["rms_norm"] == 4
+    flux.change(lambda model: prune.remove(norm(model), "weight"))
+    flux.check_all_fused()
 
 
 class Counting(ModelHook):
