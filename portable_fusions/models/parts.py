@@ -17,7 +17,7 @@ from portable_fusions.models.forwards import Forward, forward_of
 from portable_fusions.models.leaves import Leaves, patch_leaf
 from portable_fusions.models.tracing import Tracer
 
-_TRACED = ("Attention", "RMSNorm")
+_TRACED = ("Attention", "RMSNorm")  # which make enough calls to pay for Dynamo's guards
 _lock = threading.Lock()
 
 
@@ -35,14 +35,13 @@ def _patch_children(parent: torch.nn.Module, tracer: Tracer, traced: type[Forwar
         forward = forward_of(module)
         if forward is not None and forward.group is not None:
             continue
-        leaves = tracer.part(kind, Leaves, kind.__name__)
-        if patch_leaf(module, leaves, role):
-            _patch_children(module, tracer, traced)
-        elif kind.__name__.endswith(_TRACED) and kind.forward is not torch.nn.RMSNorm.forward:
-            design = (kind, role, *compat.children(module))
-            slots.install(module, traced, tracer.part(design, Tracer, kind.__name__))
-        else:
-            _patch_children(module, tracer, traced)
+        is_leaf = patch_leaf(module, tracer.part(kind, Leaves, kind.__name__), role)
+        is_long = kind.__name__.endswith(_TRACED) and kind.forward is not torch.nn.RMSNorm.forward
+        if is_long and not is_leaf:
+            group = tracer.part((kind, role, *compat.children(module)), Tracer, kind.__name__)
+            if not slots.install(module, traced, group).skipped:
+                continue  # it turns to its own parts if it has to
+        _patch_children(module, tracer, traced)
 
 
 def has_only_our_forward(module: torch.nn.Module) -> bool:

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import portable_fusions as pf
@@ -79,6 +80,22 @@ def diffusers_tensor_parallelism(mesh):
     return pair
 
 
+class Communicating(torch.nn.SiLU):
+    def forward(self, x):
+        return super().forward(funcol.all_reduce(x, "sum", dist.group.WORLD))
+
+
+def a_block_that_communicates():
+    from tests.support.stacks import Denoiser
+
+    pair = Denoiser(CPU)
+    pair.change(lambda m: setattr(m.transformer_blocks[0].ff.act_fn, "gate_fn", Communicating()))
+    if dist.get_rank() == 0:  # a second run of its trace would wait for the other rank for ever
+        pair.patch()
+    pair.check()
+    assert ["communicates" in each for each in pair.reasons] == [True] * (dist.get_rank() == 0)
+
+
 def ranks_with_different_verdicts(pair, monkeypatch):
     from portable_fusions import dispatch, gate
 
@@ -112,6 +129,7 @@ def main():
 
     runpy.run_path(str(ROOT / "examples/tensor_parallel.py"))
     ops_on_dtensors(mesh)
+    a_block_that_communicates()
     ranks_with_different_verdicts(diffusers_tensor_parallelism(mesh), monkeypatch)
     dist.barrier()
     print(f"rank {dist.get_rank()}: done")

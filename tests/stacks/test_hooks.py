@@ -154,6 +154,14 @@ def test_a_cache_of_attention_leaves_that_rewritten_and_can_be_taken_off(cache, 
     assert [set(vars(m)) for m in flux.model.transformer_blocks[0].ff.modules()] == before
 
 
+def test_the_leaves_under_an_unknown_wrapper_are_fused(flux):
+    attention = flux.model.single_transformer_blocks[0].attn
+    attention.forward = functools.partial(attention.forward)
+    flux.patch()
+    flux.check()
+    assert (flux.fused["rms_norm"], flux.fused["packed_swiglu"]) == (2, 2 + 1)
+
+
 def test_a_pruned_norm_gets_its_pruned_weight(flux, order):
     def norm(model):
         return model.transformer_blocks[0].attn.norm_q
