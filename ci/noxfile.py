@@ -149,7 +149,7 @@ def package(session: nox.Session) -> None:
     """Install what is committed, as a user would, and use it outside the checkout."""
     session.install(*shlex.split(os.environ.get("TORCH") or "torch"))
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
-        repository = f"git+{ROOT.as_uri()}"
+        repository = "git+" + ROOT.as_uri().replace("://", "://localhost")  # older pips need a host
         session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", repository)
         session.install(next(Path(folder).glob("*.whl")).name)
         session.run("portable-fusions", "info")
