@@ -9,7 +9,6 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 KLEIN = ("flux2-klein-4b-1024", "flux2-klein-4b-512")
-FASTER_HOST = "flux2-klein-4b-512-faster-host"  # the same command, on another machine
 OTHERS = ("flux2-dev", "flux1-dev", "sd3.5-large", "qwen-image", "wan2.1-14b")
 LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b")
 CONTENDERS = ("eager", "patched", "inductor")
@@ -24,6 +23,10 @@ def table(headers: list[str], rows: list[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:]])
 
 
+def card(run: dict[str, Any]) -> str:
+    return run["device"]["name"].split()[1]
+
+
 def speedup(run: dict[str, Any], label: str) -> float:
     return run["eager"]["step_ms"] / run[label]["step_ms"]
 
@@ -31,21 +34,21 @@ def speedup(run: dict[str, Any], label: str) -> float:
 def klein_table() -> str:
     rows = [
         [
-            f"{run['size']}²" + (", faster host" if name == FASTER_HOST else ""),
+            f"{run['size']}²" + (f", rank-{run['lora']} LoRA" if run.get("lora") else ""),
+            card(run),
             label,
             f"{run[label]['step_ms']:.1f}",
             f"{speedup(run, label):.2f}",
             f"{run[label]['differing_share']:.0%}",
-            f"{run[label]['other_kernel_ms']:.2f}",
+            f"{other:.2f}" if (other := run[label]["other_kernel_ms"]) else "",
             f"{run[label]['peak_bytes'] / 2**20:,.0f}",
             f"{run[label]['first_call_s']:.1f}" if run["cold"] else "",
         ]
-        for name in (*KLEIN, FASTER_HOST)
-        for run in [record(name)]
-        for label in CONTENDERS
+        for run in map(record, (*KLEIN, "flux2-klein-4b-lora"))
+        for label in filter(run.get, CONTENDERS)
     ]
-    headers = ["Size", "Model", "Step, ms", "Speed-up", "Outputs that differ", "Other kernels, ms"]
-    return table([*headers, "Peak memory, MiB", "Cold first call, s"], rows)
+    headers = ["Size", "Card", "Model", "Step, ms", "Speed-up", "Outputs that differ"]
+    return table([*headers, "Other kernels, ms", "Peak memory, MiB", "Cold first call, s"], rows)
 
 
 def others_table() -> str:
@@ -150,8 +153,33 @@ def ops_table() -> str:
     return table(headers, rows)
 
 
+def memory_table() -> str:
+    rows = [
+        [
+            each["workload"],
+            *(
+                " / ".join(f"{size / 2**20:,.1f}" for size in each[calls].values())
+                for calls in ("first", "later")
+            ),
+        ]
+        for each in record("stability")["memory"]
+    ]
+    return table(["Workload", "First 1,000 calls", "Next 1,000"], rows)
+
+
+def scaling_table() -> str:
+    rows = []
+    by_tokens = sorted(record("stability")["scaling"], key=lambda each: each["tokens"])
+    for tokens, group in itertools.groupby(by_tokens, lambda each: each["tokens"]):
+        ratios = [each["ratio"] for each in group]
+        span = f"{min(ratios):.1f} to {max(ratios):.1f}"
+        rows.append(["{:,} to {:,}".format(*tokens), str(len(ratios)), span])
+    return table(["Tokens", "Ops", "Times as long"], rows)
+
+
 def with_tables(page: str) -> str:
-    for make in (klein_table, others_table, floor_table, language_table, linear_table, ops_table):
+    models = (klein_table, others_table, floor_table, language_table)
+    for make in (*models, linear_table, ops_table, memory_table, scaling_table):
         name = make.__name__.removesuffix("_table")
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{make()}\n", page)
     return page
@@ -169,12 +197,12 @@ def draw_chart(path: Path) -> None:
         drawn = axes.barh(places, [speedup(r, label) for r in runs], 0.38, color=color, label=name)
         notes = [f"{speedup(r, label):.2f}, {r[label]['differing_share']:.0%} differ" for r in runs]
         axes.bar_label(drawn, notes, padding=3, fontsize=8)
-    axes.set_yticks(range(len(runs)), [f"{run['model']}, {run['size']}²" for run in runs])
+    axes.set_yticks(range(len(runs)), [f"{r['model']}, {r['size']}², {card(r)}" for r in runs])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.2)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed relative to eager, {runs[0]['device']['name']}")
+    axes.set_xlabel("Speed relative to eager")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 

@@ -12,7 +12,7 @@ record() {
 
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
-# flux2-klein-4b-512-faster-host.json is that record, as another machine wrote it.
+record flux2-klein-4b-lora compare flux2-klein-4b --lora 16 --prompt 'a lighthouse'
 for name in rocm xpu; do
     (
         export PORTABLE_FUSIONS_REGISTRY="$name"
@@ -30,3 +30,5 @@ record llama3-8b-batch compare llama3-8b --batches 8 --rounds 1 --no-cudnn
 record linear bench linear_swiglu --no-peers --rows 1 2 4 8 --weights 3072x1024 6912x1536 \
     11008x4096 14336x4096 13824x5120 16384x6144 1024x4096 512x8192
 record ops bench
+python "$(dirname "$0")/stability.py" >"$records/stability.tmp"
+mv "$records/stability.tmp" "$records/stability.json"

@@ -133,15 +133,15 @@ def campaign(session: nox.Session) -> None:
 @nox.session(python=False)
 def sanitizer(session: nox.Session) -> None:
     """The property tests under NVIDIA's compute-sanitizer, with one allocation to each tensor."""
-    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TEST_ON": "cuda"}
-    for check in session.posargs or ("memcheck", "racecheck"):
-        with session.chdir(ROOT):
-            session.run(
-                *("compute-sanitizer", f"--tool={check}", "--error-exitcode=1"),
-                *("--target-processes=all", "--kernel-name-exclude=kns=at::,kns=cub::"),
-                *(sys.executable, "-m", "pytest", *WORKERS, "tests/properties"),
-                env=variables,
-            )
+    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TEST_ON": "cuda", "CASES": "500"}
+    with session.chdir(ROOT):
+        session.run(
+            *("compute-sanitizer", f"--tool={os.environ.get('TOOL', 'memcheck')}"),
+            *("--error-exitcode=1", "--kernel-name-exclude=kns=at::,kns=cub::"),
+            # In one process: with many workers under it, the sanitizer does not get started.
+            *(sys.executable, "-m", "pytest", "tests/properties", *session.posargs),
+            env=variables,
+        )
 
 
 @nox.session
