@@ -26,7 +26,7 @@ assert twice(torch.ones(1)) == 2
 WORKERS = ("-n", os.environ.get("WORKERS", "2"), "--dist=worksteal")
 
 nox.options.default_venv_backend = "venv"
-nox.options.sessions = ["lint", "interpreter", "compile-quick"]
+nox.options.sessions = ["lint", "interpreter-quick", "compile-quick"]
 
 
 def run(session: nox.Session, module: str, *arguments: str | Path, **variables: str) -> None:
@@ -87,11 +87,21 @@ def workflows(session: nox.Session) -> None:
 @nox.session(python=False)
 def interpreter(session: nox.Session) -> None:
     """The test suite, with the kernels in Triton's interpreter."""
+    interpreted(session)
+
+
+@nox.session(python=False, name="interpreter-quick")
+def interpreter_quick(session: nox.Session) -> None:
+    """The same without its slowest tests."""
+    interpreted(session, "-m", "not thorough")
+
+
+def interpreted(session: nox.Session, *arguments: str) -> None:
     if sys.platform != "linux" and not importlib.util.find_spec("triton"):
         session.warn("no Triton for this system, so the kernels' tests are skipped")
-        suite(session)
+        suite(session, *arguments)
     else:
-        suite(session, TEST_ON="interpreter")
+        suite(session, *arguments, TEST_ON="interpreter")
 
 
 @nox.session(python=False, name="compile-quick")

@@ -33,7 +33,7 @@ def test_the_workflows_and_the_docs_name_every_cell():
         )
         for key, name in [("cell", "matrix.yml"), ("options", "hardware.yml")]
     )
-    local = {"compile-quick", "campaign", "sanitizer"}
+    local = {"interpreter-quick", "compile-quick", "campaign", "sanitizer"}
     assert cells == {*matrix, *(f"hardware-{vendor}" for vendor in by_hand), *local}
     assert cells <= set(re.findall("`(.*?)`", (ROOT / "docs/ci.md").read_text(encoding="utf-8")))
 

@@ -77,6 +77,7 @@ def test_mps_runs_eager_and_says_why(api, simulate, randn):
     assert machine.launches == []
 
 
+@pytest.mark.thorough
 def test_packed_swiglu_on_xpu_at_one_of_four_ranks_of_flux2_dev(simulate, checks, randn):
     """The registry as shipped chooses the kernel. Larger blocks then let the interpreter run it."""
     machine, x = simulate("xpu"), randn(4608, 2 * 4608)

@@ -14,6 +14,7 @@ QUICK = ("--rounds=1", "--steps=2", "--size=32")
 
 
 @pytest.mark.usefixtures("unprobed")
+@pytest.mark.thorough
 def test_info_names_a_kernel_for_every_op_and_dtype(run, device, default_backend, monkeypatch):
     monkeypatch.setattr(info, "WIDTH", 256)
     document = run("info", "--json", f"--device={device}")
@@ -37,6 +38,7 @@ def short_verify(monkeypatch):
 
 
 @pytest.mark.usefixtures("short_verify")
+@pytest.mark.thorough
 def test_verify_checks_every_rung(run, default_backend, device):
     document = run("verify", "--json")
     rungs = {kernel.name for ladder in default_backend.ladders.values() for kernel in ladder}
@@ -62,6 +64,7 @@ def test_verify_tells_wrong_products_from_another_order(run, monkeypatch):
 
 
 @pytest.mark.usefixtures("unprobed")
+@pytest.mark.thorough
 def test_compare_shows_equal_hashes_and_every_site_fused(run):
     document = run("compare", "flux2-tiny", "--json", *QUICK)
     assert document["eager"]["sha256"] == document["patched"]["sha256"]
@@ -79,6 +82,7 @@ def test_compare_runs_each_family_from_a_preset_and_from_a_folder(name, run, tmp
         assert {block["instances"] for block in document["report"]["blocks"]} == {1}
 
 
+@pytest.mark.thorough
 def test_compare_times_first_calls_in_new_processes(run, monkeypatch):
     seconds, first_call = [], cold.first_call_seconds
     monkeypatch.setattr(
@@ -115,6 +119,7 @@ def short_bench(monkeypatch):
 
 
 @pytest.mark.usefixtures("short_bench", "unprobed")
+@pytest.mark.thorough
 def test_bench_runs_every_kernel(run, default_backend):
     rows = run("bench", "--no-peers", "--json", *SMALL)["ops"]
     assert {row["op"] for row in rows if row["kernel"]} == set(default_backend.ladders)

@@ -90,6 +90,7 @@ def test_loads_a_folder_and_ignores_its_sampling_and_stopping(run, folder):
     assert (plain["random_weights"], len(digests)) == (False, 1)
 
 
+@pytest.mark.thorough
 def test_loads_a_checkpoint_by_hub_id(monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE")
     argv = ["compare", CHECKPOINT, "--json", "--batches=2", "--tokens-in=8", *QUICK]

@@ -23,7 +23,7 @@ from portable_fusions import device as devices
 from portable_fusions.cli import loading
 from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.models import audit, tracing
-from tests.support.checks import DTYPES, assert_identical, assert_same_bits
+from tests.support.checks import DTYPES, assert_identical, assert_same_bits, thorough
 
 DOUBLE, SINGLE = 12, 6  # sites in each kind of block; test_families.py has them op by op
 SITES = 2 * DOUBLE + 2 * SINGLE
@@ -66,7 +66,7 @@ def counts(model):
     return data["fused"], data["eager"]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [DTYPES[0], *thorough(*DTYPES[1:])], ids=str)
 def test_every_site_is_fused_and_no_bit_changes(model, eager, inputs):
     with pf.mode("auto", strict=True):
         assert_same(model, eager, inputs(batch=2))
@@ -75,6 +75,7 @@ def test_every_site_is_fused_and_no_bit_changes(model, eager, inputs):
     assert counts(model) == (SITES, 0)
 
 
+@pytest.mark.thorough
 def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces, device):
     sizes = (12, 20, 7, 33, 64, 100, 256, 9, 1024, 400)
     with pf.mode("auto", strict=True), torch.inference_mode():
@@ -92,6 +93,7 @@ def test_a_first_call_leaves_no_thread_behind_and_the_switch_interval_as_it_was(
     assert state() == before
 
 
+@pytest.mark.thorough
 def test_reference_token_cache_with_per_token_modulation(model, eager, inputs):
     first, later, results = inputs(), inputs(tokens=9), []
     for each in (model, eager):
@@ -220,6 +222,7 @@ def test_saved_files_are_those_of_the_unpatched_model(model, eager, inputs, tmp_
     assert saved[0] == saved[1] != {}
 
 
+@pytest.mark.thorough
 def test_eight_threads_make_the_first_call(model, eager, inputs):
     call, start = inputs(), threading.Barrier(8)
 
@@ -273,6 +276,7 @@ def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
     assert "1 left unfused, silu: no rule matches" in str(pf.report(model))
 
 
+@pytest.mark.thorough
 def test_diffusers_attention_backend_is_followed(model, eager, inputs):
     call = inputs()
     with pf.mode("auto", strict=True):
@@ -290,6 +294,7 @@ def test_a_class_changed_after_the_first_call_is_followed(model, eager, inputs, 
     assert counts(model) == (2 * SITES, 0)
 
 
+@pytest.mark.thorough
 def test_a_changed_eps_is_followed(model, eager, inputs):
     call = inputs()
     model(**call)

@@ -13,7 +13,7 @@ import torch
 import portable_fusions as pf
 from portable_fusions import device as devices
 from portable_fusions.cli import generation, loading
-from tests.support.checks import assert_identical
+from tests.support.checks import assert_identical, thorough
 
 LLAMA = {"llama_rms_norm": 2, "half_rope": 1}
 GEMMA = {"gemma_rms_norm": 4, "half_rope": 1}
@@ -56,7 +56,7 @@ def reasons(model):
     return " ".join(c["reason"] for c in pf.report(model).to_dict()["calls"] if not c["kernel"])
 
 
-@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("batch", [*thorough(1), 3])
 @pytest.mark.parametrize("name", PER_LAYER)
 def test_generation_is_identical_with_every_site_fused(name, batch, build):
     model, steps = build(name), 3

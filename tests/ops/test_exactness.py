@@ -11,6 +11,7 @@ from tests.support.checks import (
     assert_eager,
     assert_fused,
     assert_same_bits,
+    thorough,
 )
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -65,7 +66,7 @@ def test_layer_norm_of_awkward_rows(eps, dtype, randn):
 
 
 # 164 and 188 are counts whose reciprocal does not multiply back to one.
-@pytest.mark.parametrize("width", [4, 36, 164, 188, 516, 1152, 3072, 5248, 6148, 16384])
+@pytest.mark.parametrize("width", [36, 164, 3072, 6148, *thorough(4, 188, 516, 1152, 5248, 16384)])
 @pytest.mark.usefixtures("cuda_order")
 def test_one_pass_takes_any_multiple_of_four(width, randn):
     x = randn(3, 5, width) + 2

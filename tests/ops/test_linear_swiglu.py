@@ -72,6 +72,7 @@ def test_real_shapes_at_every_row_count(weight, operands, device):
 
 
 @pytest.mark.parametrize(("span", "slices"), [(192, 2), (128, 3), (64, 6)])
+@pytest.mark.thorough
 def test_mirrors_a_blas_that_splits_k(span, slices, blas_span, operands):
     blas_span(span)
     reason = assert_fused(pf.linear_swiglu, *operands(2, 40, 360), kernel="one_launch")

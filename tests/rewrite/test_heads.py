@@ -97,6 +97,7 @@ def test_a_norm_that_is_used_twice_runs_apart_and_is_fused_only_if_large(args, r
 @pytest.mark.usefixtures("cuda_order")
 @every_dtype
 @pytest.mark.parametrize(("width", "rung"), [(64, "one"), (128, "one"), (98, "two")])
+@pytest.mark.thorough
 def test_a_cast_norm_is_exact_for_any_number_of_rows(width, rung, randn):
     with calls() as made:
         for rows in (1, 2, 5, 9, 16, 700):

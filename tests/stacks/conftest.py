@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import stacks
+from tests.support.checks import thorough
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def either(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["patch first", "patch last"])
+@pytest.fixture(params=[*thorough("patch first"), "patch last"])
 def order(request):
     """Call it with a pair and a change, to make the change to both and to patch one."""
 

@@ -1,5 +1,6 @@
 """peft's LoRA, through its whole life."""
 
+import pytest
 import torch
 from diffusers.utils import recurse_remove_peft_layers
 from peft import LoraConfig, inject_adapter_in_model
@@ -44,6 +45,7 @@ def test_added_disabled_and_merged(either, order):
     assert not torch.equal(either.check_all_fused(), bare)
 
 
+@pytest.mark.thorough
 def test_an_adapter_added_after_the_first_call_and_then_switched(either):
     either.patch()
     outputs = [either.check_all_fused()]
@@ -54,6 +56,7 @@ def test_an_adapter_added_after_the_first_call_and_then_switched(either):
     assert not torch.equal(outputs[2], outputs[3])
 
 
+@pytest.mark.thorough
 def test_any_number_of_scales_takes_few_traces(flux, traces):
     flux.change(add())
     flux.patch()

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -18,6 +19,11 @@ EAGER = {
 }
 OPS = list(EAGER)  # those that take operands of any one shape
 EAGER[pf.linear_swiglu] = lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def thorough(*values):
+    """Parameters that the quick run leaves out."""
+    return [pytest.param(each, marks=pytest.mark.thorough) for each in values]
 
 
 def arguments(op, make, *shape):
