@@ -27,11 +27,10 @@ CHAINS = {
 pytestmark = pytest.mark.usefixtures("unprobed")
 
 
-def run(name, device, dtype, sizes):
+def run(name, device, dtype, sizes, blocks=None):
     """Yields the patched model's report after each size, having held its output to eager's."""
     model = None
     for size in sizes:
-        blocks = None if name == "sd3.5-tiny" else 1  # whose three differ
         work = Workload(Job(name, str(device), dtype, seed=0, size=size, blocks=blocks))
         model = model or work.contender("patched")
         with pf.mode("auto", strict=True):
@@ -44,8 +43,8 @@ def run(name, device, dtype, sizes):
 def test_the_same_chains_match_at_every_size_and_the_third_costs_nothing(
     name, device, traces, checks
 ):
-    costs = []
-    for report in run(name, device, "bfloat16", sizes=(48, 64, 32, 80)):
+    costs, blocks = [], None if name == "sd3.5-tiny" else 1  # whose three differ
+    for report in run(name, device, "bfloat16", sizes=(48, 64, 32, 80), blocks=blocks):
         assert [block["chains"] for block in report["blocks"]] == CHAINS[name]
         binaries = {signature._replace(facts=()) for signature in checks}
         costs.append((len(traces), len(binaries)))
@@ -57,7 +56,7 @@ def test_the_same_chains_match_at_every_size_and_the_third_costs_nothing(
 @pytest.mark.parametrize("name", CHAINS)
 def test_other_dtypes(name, dtype, device):
     [report] = run(name, device, dtype, sizes=[64])
-    assert report["fused"] >= 6
+    assert report["fused"] >= 12
 
 
 def test_the_report_names_the_largest_chain_left(device):

@@ -170,7 +170,8 @@ def test_a_packed_activation_is_known_by_its_arithmetic(randn):
         Packed(lambda gate, up: silu(gate.float()).to(up.dtype) * up),
     )
     expected = model(x)
-    assert_identical(pf.patch(model)(x), expected)
+    with pf.mode("auto", strict=True):
+        assert_identical(pf.patch(model)(x), expected)
     assert [(c["op"], c["count"]) for c in pf.report(model).to_dict()["calls"]] == [
         ("packed_swiglu", 1)
     ]

@@ -2,17 +2,24 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import portable_fusions as pf
+from portable_fusions import dispatch
+from portable_fusions.ops import OPS as ALL_OPS
 from tests.support.checks import (
     EAGER,
     OPS,
     arguments,
     assert_eager,
     assert_fused,
+    assert_identical,
     assert_same_bits,
+    calls,
 )
 
+NAMES = [op.__name__ for op in OPS]
 every_op = pytest.mark.parametrize("op", OPS)
 LAYOUTS = {
     "column slice": lambda make, b, s, w: make(b, s, 3 * w)[..., w : 2 * w],
@@ -83,6 +90,64 @@ def test_out_may_interleave_with_an_input(mode, randn):
     with pf.mode(mode, strict=mode == "auto"):
         pf.swiglu(gate, up, out=out)
     assert_same_bits(out, expected)
+
+
+@st.composite
+def views(draw, make, shape):
+    """Any view that broadcasts to the shape: permuted, padded, stepped and offset."""
+    shape = [size if draw(st.integers(0, 4)) else 1 for size in shape[:-1]] + [shape[-1]]
+    outer = draw(st.just(range(len(shape) - 1)) | st.permutations(range(len(shape) - 1)))
+    strides, extent = [0] * len(shape), 1
+    for axis in [len(shape) - 1, *reversed(outer)]:
+        strides[axis] = extent
+        extent = extent * shape[axis] * draw(st.sampled_from([1, 1, 2]))
+        extent += draw(st.sampled_from([0, 0, 0, 1, 8]))
+    offset = draw(st.sampled_from([0, 0, 1, 8]))
+    return make(extent + offset).as_strided(shape, strides, offset)
+
+
+@pytest.mark.thorough
+@every_op
+def test_any_layout_equals_eager(op, randn):
+    @given(st.data(), st.lists(st.integers(1, 3), max_size=3))
+    @settings(max_examples=40)
+    def check(data, outer):
+        args = arguments(op, lambda *shape: data.draw(views(randn, shape)), *outer, 16)
+        assert_identical(op(*args), EAGER[op](*args))
+
+    with calls() as made:
+        check()
+    assert sum(kernel is not None for kernel, _ in made) > len(made) / 2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "op",
+    [op for op in ALL_OPS if not (op.name in NAMES or op.uses_blas or op.for_each)],
+    ids=lambda op: op.name,
+)
+def test_any_layout_equals_eager_for_the_rewriters_ops(op, randn):
+    tensors, scalars = op.example(randn, 2, 128)
+
+    def operand(data, like, outer):
+        shape = like.shape if like.ndim == 1 else (*outer, like.shape[-1])
+        if like.is_complex():
+            return data.draw(views(lambda n: torch.view_as_complex(randn(n, 2).float()), shape))
+        return data.draw(views(lambda n: randn(n).to(like.dtype), shape))
+
+    @given(st.data(), st.lists(st.integers(1, 3), max_size=3))
+    @settings(max_examples=25)
+    def check(data, outer):
+        x = operand(data, tensors[0], outer)
+        args = (x, *(operand(data, like, x.shape[:-1]) for like in tensors[1:]))
+        result = dispatch.run(op, args, scalars)
+        results = result if op.results > 1 else (result,)
+        for pair in zip(results, op.expected(args, scalars), strict=True):
+            assert_identical(*pair)
+
+    with calls() as made:
+        check()
+    assert sum(kernel is not None for kernel, _ in made) >= 5
 
 
 @pytest.mark.gpu
