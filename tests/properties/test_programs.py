@@ -18,16 +18,13 @@ WIDTH, SEEDS = 32, 16 if os.environ.get("CASES") else 2
 # Each step makes a tensor of [2, tokens, WIDTH]. {0}, {1} ... are the chain's earlier steps, {a}
 # and {b} any earlier tensors, and {m} and {n} those or something that broadcasts. After a bar
 # come near misses.
-NORMS = [
+CHAINS = [
     ["F.rms_norm({a}, (32,), w, {eps}) | F.rms_norm({a}, (32,), None, {eps})"],
     [
         "{a} * torch.rsqrt({a}.float().pow(2).mean(-1, keepdim=True) + {eps})"
         " | {a} * torch.rsqrt({a}.pow(2).mean(-1, keepdim=True) + {eps})",
         "{0}.to(w.dtype) * w | ({0} * w).to(w.dtype)",
     ],
-]
-CHAINS = [
-    *NORMS,
     ["F.silu({a}) | F.gelu({a}) | F.silu({a}.float())", "{0} * {b} | {b} * {0} | {0} * {m}"],
     ["{m} * {b} | {b} * {m}", "{a} + {0} | {0} + {a} | {a} - {0} | torch.add({a}, {0}, alpha=2)"],
     [

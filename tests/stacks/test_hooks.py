@@ -11,6 +11,7 @@ from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
 from torch.nn.utils import prune
 
 import portable_fusions as pf
+from tests.support.checks import counts
 from tests.support.stacks import Denoiser
 
 LEAVES = {"rms_norm": 6, "packed_swiglu": 3}
@@ -147,10 +148,10 @@ def test_a_cache_of_attention_leaves_that_rewritten_and_can_be_taken_off(cache, 
     assert flux.fused.keys() == {"rms_norm_rope", "packed_swiglu", "copy"}
     assert 0 < flux.fused["copy"] < 4
 
-    counted = flux.counts()
+    counted = counts(flux.model)
     flux.change(lambda model: model.disable_cache())
     flux.check_all_fused()
-    assert flux.counts() > counted
+    assert counts(flux.model) > counted
     assert [set(vars(m)) for m in flux.model.transformer_blocks[0].ff.modules()] == before
 
 

@@ -1,6 +1,7 @@
 """Expected values, written out again here so that the tests do not trust the library's own."""
 
 import contextlib
+from collections import Counter
 
 import pytest
 import torch
@@ -52,14 +53,14 @@ def assert_identical(actual, expected):
     assert actual.stride() == expected.stride()
 
 
+def counts(model=None):
+    rows = pf.report(model).to_dict()["calls"]
+    return Counter({(row["op"], row["kernel"], row["reason"]): row["count"] for row in rows})
+
+
 @contextlib.contextmanager
 def calls():
     """Collects ``(kernel, reason)`` for each call made inside, from the public report."""
-
-    def counts():
-        rows = pf.report().to_dict()["calls"]
-        return {(row["op"], row["kernel"], row["reason"]): row["count"] for row in rows}
-
     before, made = counts(), []
     yield made
     for key, count in counts().items():

@@ -9,7 +9,7 @@ import portable_fusions as pf
 from portable_fusions import device as devices
 from portable_fusions.cli import loading
 from portable_fusions.cli.workload import Job, Workload
-from tests.support.checks import assert_identical
+from tests.support.checks import assert_identical, counts
 
 
 class Pair:
@@ -23,27 +23,23 @@ class Pair:
             torch.manual_seed(0)
             change(each)
 
-    def counts(self):
-        rows = pf.report(self.model).to_dict()["calls"]
-        return Counter({(r["op"], r["kernel"], r["reason"]): r["count"] for r in rows})
-
     def check(self, run=None):
         """Hold the model to eager. Returns the output, and notes what ran."""
-        run, before = run or torch.no_grad()(self.run), self.counts()
-        self.output, expected = run(self.model), run(self.eager)
-        assert_identical(self.output, expected)
+        run, before = run or torch.no_grad()(self.run), counts(self.model)
+        output, expected = run(self.model), run(self.eager)
+        assert_identical(output, expected)
         self.fused, self.reasons = Counter(), []
-        for (op, kernel, reason), count in (self.counts() - before).items():
+        for (op, kernel, reason), count in (counts(self.model) - before).items():
             if kernel:
                 self.fused[op] += count
             else:
                 self.reasons.append(reason)
-        return self.output
+        return output
 
     def check_all_fused(self):
-        self.check()
+        output = self.check()
         assert (self.fused.total(), self.reasons) == (self.all_sites, [])
-        return self.output
+        return output
 
 
 class Denoiser(Pair):
