@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portable_fusions import ledger
+from portable_fusions.models import tables
 from portable_fusions.models.forwards import Group
 from portable_fusions.models.patching import patched_modules
 from portable_fusions.rewrite import Outcome
@@ -67,7 +68,9 @@ def report(model: Any = None) -> Report:
             skipped.setdefault(forward.group, []).append(forward.skipped)
     groups = {each for group in skipped for each in group.with_parts()}
     calls: ledger.Ledger = sum((group.ledger.copy() for group in groups), Counter())
-    return Report(calls, tuple(_block(group, reasons) for group, reasons in skipped.items()))
+    blocks = [_block(group, reasons) for group, reasons in skipped.items()]
+    blocks.sort(key=lambda block: tables.NAME in (block["chains"] or ()))  # the tables come last
+    return Report(calls, tuple(blocks))
 
 
 def _block(group: Group, skipped: list[str | None]) -> dict[str, Any]:

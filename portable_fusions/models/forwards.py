@@ -51,7 +51,7 @@ class Group:
         return twin
 
     def part(self, key: Hashable, kind: type[Part], name: str) -> Part:
-        part: Part = self.parts.setdefault(key, kind(name))
+        part: Part = self.parts.get(key) or self.parts.setdefault(key, kind(name))
         part.is_part = True
         return part
 

@@ -1,4 +1,4 @@
-"""Norms, activations, gated MLPs and a language model's attention, which are patched one by one."""
+"""Norms, activations, gated MLPs, attention and rotary tables, which are patched one by one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from portable_fusions import compat, dispatch, ledger
-from portable_fusions.models import slots
+from portable_fusions.models import slots, tables
 from portable_fusions.models.forwards import Forward, Group, hooks_in, needs_gradients
 from portable_fusions.models.recognition import Activation, GatedMLP, Norm, Rotary, recognise
 from portable_fusions.models.stand_ins import Assumptions
@@ -60,8 +60,11 @@ class Leaf:
                 self.fused = _gated_mlp(found, site)
             case Rotary():
                 self.fused = _attention(found, site, type(module).forward, self.assumptions)
+            case tables.Tables():
+                self.fused = tables.fused(found)
         if found and self.fused:
-            group.outcome = Outcome(Counter([found.op.name]))
+            name = tables.NAME if isinstance(found, tables.Tables) else found.op.name
+            group.outcome = Outcome(Counter([name]))
         group.outcome = group.outcome or Outcome()
 
 

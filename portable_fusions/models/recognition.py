@@ -18,6 +18,7 @@ import torch
 from portable_fusions import bits, compat
 from portable_fusions.models.stand_ins import Assumptions, StandIn, global_names
 from portable_fusions.models.symbols import Recorder, Symbol
+from portable_fusions.models.tables import Tables
 from portable_fusions.ops import half_rope, linear, rms_norm, swiglu
 from portable_fusions.ops.probes import Probes
 from portable_fusions.spec import DTYPES, Op, Scalars
@@ -53,7 +54,7 @@ class Rotary(NamedTuple):
     helper: str
 
 
-Finding = Norm | Activation | GatedMLP | Rotary
+Finding = Norm | Activation | GatedMLP | Rotary | Tables
 _TORCH_RMS_NORM = torch.nn.RMSNorm.forward
 
 
@@ -66,7 +67,9 @@ def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | No
         return _rotary(module, forward, assumptions)
     weights = {key: each for key, each in compat.parameters(module).items() if each is not None}
     if not weights:
-        return (_gated_mlp if _has_weights(module) else _activation)(module, assumptions)
+        if _has_weights(module):
+            return _gated_mlp(module, assumptions)
+        return (_tables if _rotary_names(forward) else _activation)(module, assumptions)
     if [weight.ndim for weight in weights.values()] == [1] and not compat.children(module):
         if type(module).forward is _TORCH_RMS_NORM:
             return _head_norm(module, assumptions)
@@ -109,17 +112,48 @@ def _norm(module: torch.nn.Module, weight_name: str, *, assumptions: Assumptions
     return None
 
 
+def _rotary_names(forward: Any) -> list[str]:
+    names = global_names(forward.__code__)
+    return [name for name in names if "rotary" in name.lower() or "rope" in name.lower()]
+
+
 def _rotary(module: torch.nn.Module, forward: Any, assumptions: Assumptions) -> Rotary | None:
-    for name in global_names(forward.__code__):
-        if "rotary" in name.lower() or "rope" in name.lower():
-            helper = assumptions.read(forward.__globals__, name)
-            helper = _behind_hub_wrapper(helper, module, assumptions)
-            code = functools.partial(_call_helper, helper, assumptions)
-            formula, _ = _formula(code, operands=4)
-            for op in (half_rope.HALF_ROPE, half_rope.PARTIAL_HALF_ROPE):
-                if formula == _formula_of(op.eager, 4) and _gives_bits_of(op, code):
-                    return Rotary(op, name)
+    for name in _rotary_names(forward):
+        helper = assumptions.read(forward.__globals__, name)
+        helper = _behind_hub_wrapper(helper, module, assumptions)
+        code = functools.partial(_call_helper, helper, assumptions)
+        formula, _ = _formula(code, operands=4)
+        for op in (half_rope.HALF_ROPE, half_rope.PARTIAL_HALF_ROPE):
+            if formula == _formula_of(op.eager, 4) and _gives_bits_of(op, code):
+                return Rotary(op, name)
     return None
+
+
+def _tables(module: torch.nn.Module, assumptions: Assumptions) -> Tables | None:
+    """Its bits are checked later, on the device that it is called on."""
+    # diffusers asks whether positions are NumPy's, and which devices lack fp64.
+    assumptions.harmless = "numpy", "maybe_adjust_dtype_for_device"
+    for key in [key for key, value in vars(module).items() if _is_widths(value)]:
+        widths = assumptions.frozen(module, key)
+        recorder = Recorder(torch.device("cpu"))
+        stand_in = StandIn(module, {key: widths}, assumptions, recorder.refuse)
+        formula = _formula_on_positions(stand_in, len(widths), recorder)
+        thetas = dict.fromkeys(recorder.floats if formula else ())
+        for theta, every_token in itertools.product(thetas, (..., slice(None))):
+            expression = functools.partial(Tables(theta, widths).axis_by_axis, every_token)
+            if formula == _formula_on_positions(expression, len(widths), Recorder(recorder.device)):
+                return Tables(theta, widths)
+    return None
+
+
+def _formula_on_positions(code: Code, axes: int, recorder: Recorder) -> str | None:
+    ids = Symbol(recorder, "ids")
+    vars(ids)["shape"] = Symbol(recorder, "tokens"), axes
+    return recorder.formula(lambda: code(ids))
+
+
+def _is_widths(value: Any) -> bool:
+    return type(value) in (list, tuple) and {type(each) for each in value} == {int}
 
 
 def _behind_hub_wrapper(helper: Any, module: torch.nn.Module, assumptions: Assumptions) -> Any:

@@ -29,10 +29,13 @@ class Assumptions:
     """What was read to learn what a module computes. It computes that while they ``hold``.
 
     ``inlined`` are the modules whose code was followed, and which a fused op would not call.
+    ``harmless`` names modules and functions that code may use, beside torch and math.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.inlined: list[torch.nn.Module] = []
+        self.harmless: tuple[str, ...] = ()
+        self._lists: list[tuple[list[Any], list[Any]]] = []
         self._root, self._kind = id(module), type(module)
         self._own: dict[str, Any] = {}  # no reference to the module, which refers to this
         self._followed: dict[types.FunctionType, bool] = {}
@@ -46,7 +49,17 @@ class Assumptions:
         for namespace, key, value in self._others.values():
             if namespace.get(key, _ABSENT) is not value:
                 return False
+        for items, before in self._lists:
+            if items != before:
+                return False
         return type(module) is self._kind
+
+    def frozen(self, module: torch.nn.Module, key: str) -> tuple[Any, ...]:
+        """The items of an attribute that is a tuple, or a list that could change in place."""
+        items = self.attribute(module, key)
+        if isinstance(items, list):
+            self._lists.append((items, list(items)))
+        return tuple(items)
 
     def read(self, namespace: Mapping[str, Any], key: str, owner: object = None) -> Any:
         value = namespace.get(key, _ABSENT)
@@ -82,6 +95,8 @@ class Assumptions:
         is_code = inspect.ismodule(value) or inspect.isroutine(value)
         if is_code and str(home).partition(".")[0] in ("torch", "math"):
             return not _asks_for_state([value.__name__])
+        if is_code and value.__name__ in self.harmless:
+            return True
         if not isinstance(value, types.FunctionType):
             return type(value) in CONSTANTS or isinstance(value, type)
         if value not in self._followed:

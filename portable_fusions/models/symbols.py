@@ -13,15 +13,19 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
-CONSTANTS = (bool, int, float, str, type(None), type(Ellipsis), torch.dtype)
+CONSTANTS = (bool, int, float, str, type(None), type(Ellipsis), torch.dtype, torch.device)
 
 
 class Recorder(TorchFunctionMode):
-    """Makes symbols. While it is entered, no torch function runs: each gives a symbol too."""
+    """Makes symbols. While it is entered, no torch function runs: each gives a symbol too.
 
-    def __init__(self) -> None:
+    Symbols say that they are on ``device``. Without one, code that asks has no formula.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
         super().__init__()
         self.floats: list[float] = []
+        self.device = device
         self._steps: list[str] = []
         self._has_refused = False
 
@@ -94,6 +98,8 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "shape"):
             return self.recorder.call(name, self)
+        if name == "device" and self.recorder.device:
+            return self.recorder.device
         if not callable(getattr(torch.Tensor, name, None)):
             self.recorder.refuse()
         return functools.partial(self.recorder.call, name, self)
@@ -109,6 +115,7 @@ class Symbol:
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __repr__ = _refuse
     __add__, __radd__ = _operator("add"), _operator("add", -1)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", -1)
-    __neg__, __pow__ = _operator("neg"), _operator("pow")
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", -1)
+    __neg__, __pow__, __rpow__ = _operator("neg"), _operator("pow"), _operator("pow", -1)
     __floordiv__, __getitem__ = _operator("floor_divide"), _operator("getitem")
     __iadd__, __imul__ = _operator("add_"), _operator("mul_")

@@ -10,12 +10,14 @@ from tests.support.checks import assert_identical
 # Both streams of a joint block, apart from its attention and its activation.
 JOINT = {"layer_norm_modulate": 2, "residual_layer_norm_modulate": 2, "gated_residual": 2}
 SINGLE = {"layer_norm_modulate": 1, "rms_norm_rope": 2, "copy": 1, "gated_residual": 1}
+TABLES = {"rotary_tables": 1}
 CHAINS = {
     "flux2-tiny": [
         {**JOINT, "rms_norm_rope": 4, "packed_swiglu": 2},
         {**SINGLE, "packed_swiglu": 1},
+        TABLES,
     ],
-    "flux1-tiny": [{**JOINT, "rms_norm_rope": 4}, {**SINGLE, "gelu_tanh": 1}],
+    "flux1-tiny": [{**JOINT, "rms_norm_rope": 4}, {**SINGLE, "gelu_tanh": 1}, TABLES],
     "sd3.5-tiny": [  # with a second attention, plain, and last
         {**JOINT, "layer_norm_modulate": 1, "modulate": 2, "gated_residual": 3, "cast_rms_norm": 6},
         {**JOINT, "cast_rms_norm": 4},
