@@ -36,6 +36,10 @@ class Leaves(Group):
         twin.outcome = self.outcome
         return twin
 
+    def note(self, unfused: str) -> None:
+        if self.outcome:
+            self.outcome.unmatched[unfused] += 1
+
     def site(self, role: str, op: Op) -> Callable[..., Any]:
         if (role, op) not in self._sites:
             self._sites[role, op] = dispatch.call_site(op)
@@ -61,7 +65,7 @@ class Leaf:
             case Rotary():
                 self.fused = _attention(found, site, type(module).forward, self.assumptions)
             case tables.Tables():
-                self.fused = tables.fused(found)
+                self.fused = tables.fused(found, group.note)
         if found and self.fused:
             name = tables.NAME if isinstance(found, tables.Tables) else found.op.name
             group.outcome = Outcome(Counter([name]))

@@ -69,7 +69,8 @@ def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | No
     if not weights:
         if _has_weights(module):
             return _gated_mlp(module, assumptions)
-        return (_tables if _rotary_names(forward) else _activation)(module, assumptions)
+        found = _tables(module, assumptions) if _rotary_names(forward) else None
+        return found or _activation(module, assumptions)
     if [weight.ndim for weight in weights.values()] == [1] and not compat.children(module):
         if type(module).forward is _TORCH_RMS_NORM:
             return _head_norm(module, assumptions)
@@ -133,7 +134,9 @@ def _tables(module: torch.nn.Module, assumptions: Assumptions) -> Tables | None:
     """Its bits are checked later, on the device that it is called on."""
     # diffusers asks whether positions are NumPy's, and which devices lack fp64.
     assumptions.harmless = "numpy", "maybe_adjust_dtype_for_device"
-    for key in [key for key, value in vars(module).items() if _is_widths(value)]:
+    # All count as read, since the code may take another branch on a tensor or on a GPU.
+    settings = {key: assumptions.attribute(module, key) for key in vars(module) if _is_setting(key)}
+    for key in [key for key, value in settings.items() if _is_widths(value)]:
         widths = assumptions.frozen(module, key)
         recorder = Recorder(torch.device("cpu"))
         stand_in = StandIn(module, {key: widths}, assumptions, recorder.refuse)
@@ -150,6 +153,11 @@ def _formula_on_positions(code: Code, axes: int, recorder: Recorder) -> str | No
     ids = Symbol(recorder, "ids")
     vars(ids)["shape"] = Symbol(recorder, "tokens"), axes
     return recorder.formula(lambda: code(ids))
+
+
+def _is_setting(key: str) -> bool:
+    """Whether it is an attribute of the module's author, and not torch's or a hook's."""
+    return not key.startswith("_") and key not in ("forward", "training")
 
 
 def _is_widths(value: Any) -> bool:

@@ -36,6 +36,7 @@ class Assumptions:
         self.inlined: list[torch.nn.Module] = []
         self.harmless: tuple[str, ...] = ()
         self._lists: list[tuple[list[Any], list[Any]]] = []
+        self._defaults: list[tuple[types.FunctionType, Any]] = []
         self._root, self._kind = id(module), type(module)
         self._own: dict[str, Any] = {}  # no reference to the module, which refers to this
         self._followed: dict[types.FunctionType, bool] = {}
@@ -51,6 +52,9 @@ class Assumptions:
                 return False
         for items, before in self._lists:
             if items != before:
+                return False
+        for function, defaults in self._defaults:
+            if function.__defaults__ is not defaults:
                 return False
         return type(module) is self._kind
 
@@ -101,6 +105,8 @@ class Assumptions:
             return type(value) in CONSTANTS or isinstance(value, type)
         if value not in self._followed:
             self._followed[value] = True  # for a function that calls itself
+            if value.__defaults__:
+                self._defaults.append((value, value.__defaults__))
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             self._followed[value] = not _asks_for_state(value.__code__.co_names) and all(
                 map(self.follow, (*self.read_globals(value), *cells))
@@ -109,7 +115,7 @@ class Assumptions:
 
 
 def _asks_for_state(names: Iterable[str]) -> bool:
-    return any("autocast" in name or name.endswith("_enabled") for name in names)
+    return any("autocast" in name or name.endswith(("_enabled", "random")) for name in names)
 
 
 class StandIn:

@@ -7,18 +7,16 @@ eager kernels make all axes at once in seven, so no Triton kernel has to mirror 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions import backends, bits, compat, device, ledger
-from portable_fusions.spec import Decision
+from portable_fusions import backends, bits, compat, device
 
 NAME = "rotary_tables"
-_AT_ONCE = Decision("all_axes", "identical to the module's own code on this device")
-_DIFFERS = Decision(None, "it gave other bits than the module's own code")
-_PROBED_ROWS, _PROBED_SPAN = 256, 4096
+_PROBED_ROWS, _LARGEST_PROBE = 256, 1e7
 
 
 class Tables(NamedTuple):
@@ -58,26 +56,30 @@ def _columns(tables: Tables, where: torch.device) -> tuple[torch.Tensor, torch.T
     """The axis and the frequency of each column."""
     axes = [axis for axis, width in enumerate(tables.widths) for _ in range(width)]
     frequencies = torch.cat([tables.frequencies(width, where) for width in tables.widths])
-    return torch.tensor(axes, device=where), frequencies.repeat_interleave(2)
+    return torch.tensor(axes, dtype=torch.int64, device=where), frequencies.repeat_interleave(2)
 
 
-def fused(tables: Tables) -> Callable[..., Any]:
-    """A module's ``forward``. On each device it is held to the module's own before it is used."""
-    verdicts: dict[torch.device, Decision] = {}
+def fused(tables: Tables, note: Callable[[str], None]) -> Callable[..., Any]:
+    """A module's ``forward``. On each device it is held to the module's own before it is used.
+
+    ``note`` is told why, whenever the module's own runs. No kernel is ours, so none is counted.
+    """
+    faults: dict[torch.device, str | None] = {}
+
+    def check(own: Callable[..., Any], ids: torch.Tensor, where: device.Device) -> str | None:
+        if ids.device not in faults:
+            if where.is_capturing():
+                return "not verified before graph capture"
+            is_exact = all(_agree(tables.at_once(x), own(x)) for x in (_probe(ids), ids))
+            faults[ids.device] = None if is_exact else "other bits than the module's own code"
+        return faults[ids.device]
 
     def forward(module: torch.nn.Module, ids: torch.Tensor) -> Any:
         where, own = device.of(ids.device), functools.partial(type(module).forward, module)
-        if reason := backends.refusal(where) or _objection(tables, ids, where):
-            decision = Decision(None, reason)
-        elif ids.device in verdicts:
-            decision = verdicts[ids.device]
-        elif where.is_capturing():
-            decision = Decision(None, "not verified before graph capture")
-        else:
-            is_exact = all(_agree(tables.at_once(x), own(x)) for x in (_probe(ids), ids))
-            decision = verdicts[ids.device] = _AT_ONCE if is_exact else _DIFFERS
-        ledger.count(ledger.entry(NAME, decision))  # strict mode is about Triton's kernels
-        return tables.at_once(ids) if decision.kernel else own(ids)
+        if reason := _objection(tables, ids, where) or check(own, ids, where):
+            note(f"{NAME}: {reason}")
+            return own(ids)
+        return tables.at_once(ids)
 
     return forward
 
@@ -88,15 +90,15 @@ def _objection(tables: Tables, ids: torch.Tensor, where: device.Device) -> str |
         return "the positions are not a row for each token, with a column for each axis"
     if compat.is_autocasting(ids.device.type):
         return "autocast is on"
-    return None if where.has_fp64 else "the device has no fp64"
+    return backends.refusal(where) if where.has_fp64 else "the device has no fp64"
 
 
 def _probe(ids: torch.Tensor) -> torch.Tensor:
-    """Live positions can be all zeros, which hide a wrong frequency."""
+    """Of every magnitude and both signs. Live ones can be zeros, which hide a wrong frequency."""
     generator = torch.Generator().manual_seed(0)
     shape = _PROBED_ROWS, ids.shape[1]
     uniform = torch.rand(shape, generator=generator, device="cpu", dtype=torch.float32)
-    return (uniform * _PROBED_SPAN).to(ids.device)
+    return ((2 * uniform - 1) * math.asinh(_LARGEST_PROBE)).sinh().to(ids.device)
 
 
 def _agree(ours: Sequence[torch.Tensor], its: Any) -> bool:

@@ -71,7 +71,7 @@ def test_every_site_is_fused_and_no_bit_changes(model, eager, inputs):
     with pf.mode("auto", strict=True):
         assert_same(model, eager, inputs(batch=2))
     blocks = pf.report(model).to_dict()["blocks"]
-    assert [block["notes"] for block in blocks] == [[], []]
+    assert [block["notes"] for block in blocks] == [[], [], []]
     assert counts(model) == (SITES, 0)
 
 
