@@ -121,7 +121,7 @@ def test_without_kernels_the_original_code_runs_untraced(traces):
 def test_mode_off_runs_the_original_code(model, eager, inputs, traces):
     with pf.mode("off"):
         assert_same(model, eager, inputs())
-    assert (traces, counts(model)) == ([], (0, 4))
+    assert (traces, counts(model)) == ([], (0, 4 + 2))  # the blocks, and the tables
 
 
 def test_patching_leaves_no_trace_on_the_class_the_state_or_after_unpatch(model, eager):
