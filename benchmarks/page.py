@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 KLEIN = ("flux2-klein-4b-1024", "flux2-klein-4b-512")
 OTHERS = ("flux2-dev", "flux1-dev", "sd3.5-large", "qwen-image", "wan2.1-14b")
-LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b")
+LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b", "qwen2-0.5b")
 CONTENDERS = ("eager", "patched", "inductor")
 
 

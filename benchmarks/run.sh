@@ -12,7 +12,7 @@ record() {
 
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
-record flux2-klein-4b-lora compare flux2-klein-4b --lora 16 --prompt 'a lighthouse'
+record flux2-klein-4b-lora compare flux2-klein-4b --lora 16 --prompt lighthouse
 for name in rocm xpu; do
     (
         export PORTABLE_FUSIONS_REGISTRY="$name"
@@ -23,7 +23,7 @@ for model in flux2-dev flux1-dev sd3.5-large qwen-image wan2.1-14b; do
     record "$model" compare "$model" --inductor --profile --blocks 4 --rounds 2
 done
 record llama3-8b-prefill compare llama3-8b --batches 1 --tokens-in 4096 --tokens-out 1 --rounds 8
-for model in llama3-8b qwen3-0.6b; do
+for model in llama3-8b qwen3-0.6b qwen2-0.5b; do
     record "$model" compare "$model" --batches 1 --rounds 2
 done
 record llama3-8b-batch compare llama3-8b --batches 8 --rounds 1 --no-cudnn
