@@ -86,6 +86,16 @@ def blas_settings() -> tuple[Any, ...]:
     return tuple([getter() for getter in _blas_getters()])
 
 
+_precision = _find("_C._get_fp32_precision_getter")
+
+
+def fp32_precision() -> Any:
+    """How exactly fp32 products are computed. The public call raises once two APIs are mixed."""
+    if _precision is None:
+        return torch.get_float32_matmul_precision()
+    return _precision("cuda", "matmul"), _precision("mkldnn", "matmul")
+
+
 def blas_tunes_itself() -> bool:
     """Whether TunableOp is on, which may give a shape another kernel from one call to the next."""
     return hasattr(torch._C, "_cuda_tunableop_is_enabled") and torch.cuda.tunable.is_enabled()
@@ -122,6 +132,15 @@ def current_index_getter(device: torch.device, module: Any) -> Callable[[], Any]
     """A function that gives the index of the current device of this type."""
     getter = _find(f"_C._{device.type}_getDevice", getattr(module, "current_device", None))
     return (lambda: device.index) if getter is None or device.index is None else getter
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """Tell the allocator that a failed capture is over. Otherwise it holds on to freed memory."""
+    for name in ("endAllocateToPool", "releasePool"):
+        try:
+            _find(f"_C._{device.type}_{name}")(device.index, pool)
+        except (TypeError, RuntimeError):  # this torch lacks the call, or has seen to it
+            return
 
 
 def allocator(
@@ -181,6 +200,22 @@ def has_hooks(module: torch.nn.Module) -> bool:
     state = module.__dict__
     hooks = state.get("_forward_hooks", True) or state.get("_forward_pre_hooks", True)
     return bool(hooks or state.get("_compiled_call_impl"))
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """What runs around or in place of its ``forward``. If torch no longer says, an unknown hook."""
+    state, unknown = module.__dict__, {0: object()}
+    tables = state.get("_forward_hooks", unknown), state.get("_forward_pre_hooks", unknown)
+    compiled = state.get("_compiled_call_impl")
+    return [hook for table in tables for hook in table.values()] + [compiled] * bool(compiled)
+
+
+def bears_on_inference(key: str) -> bool:
+    """False for the attributes in which a module keeps its hooks for gradients and for saving."""
+    return not ("state_dict" in key or "backward" in key or key.endswith(_IDLE_ENDINGS))
+
+
+_IDLE_ENDINGS = "_with_kwargs", "_always_called", "_non_persistent_buffers_set"
 
 
 def has_global_forward_hooks() -> bool:

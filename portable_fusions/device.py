@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -124,12 +125,44 @@ class Device:
             event.record()
         return event
 
+    def new_stream(self) -> Any:
+        """From torch's pool of urgent streams, which a user's own seldom come from."""
+        with self.entered():
+            return self._module.Stream(priority=-1)
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: Any) -> Iterator[None]:
+        """A context whose work goes to that stream, in order with the current one's."""
+        with self.entered():
+            current = self.current_stream()
+            stream.wait_stream(current)
+            with self._module.stream(stream):
+                yield
+            current.wait_stream(stream)
+
+    @property
+    def _graph_kind(self) -> Any:
+        return getattr(self._module, f"{self.handle.type.upper()}Graph", None)
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._graph_kind is not None
+
+    def new_graph(self) -> Any:
+        return self._graph_kind()
+
+    def begin_capture(self, graph: Any, pool: Any) -> None:
+        """On the current stream. Where torch allows it, other threads may go on as usual."""
+        if "capture_error_mode" in inspect.signature(graph.capture_begin).parameters:
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        else:
+            graph.capture_begin(pool=pool)
+
     def replayable(self, work: Callable[[], Any]) -> Callable[[], Any]:
         """A function that queues the work again: from a captured graph, if the device has them."""
-        kind = getattr(self._module, f"{self.handle.type.upper()}Graph", None)
-        if kind is None:
+        if not self.has_graphs:
             return work
-        graph = kind()
+        graph = self.new_graph()
         with self.entered(), self._module.graph(graph):
             results = work()
         return lambda: (graph.replay(), results)  # the results' memory must stay theirs

@@ -14,14 +14,16 @@ from rich.console import Console
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from portable_fusions import bits, modes, patch, report
-from portable_fusions.cli import common, display, loading, race
+from portable_fusions.cli import common, display, loading, race, timing
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError
 from portable_fusions.cli.presets import LANGUAGE_PRESETS
 from portable_fusions.device import Device
+from portable_fusions.models import replay
+from portable_fusions.models.patching import patched_modules
 
-OPTIONS = ("batches", "tokens_in", "tokens_out", "no_cudnn")
-_CONTENDERS = ("eager", "patched")
-_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+OPTIONS = ("batches", "tokens_in", "tokens_out", "no_cudnn", "graphs", "static")
+_CONTENDERS = ("eager", "patched", "static")
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Generated(NamedTuple):
@@ -49,7 +51,9 @@ def prompts(model: Any, batch: int, length: int, seed: int) -> dict[str, torch.T
     return {"input_ids": (tokens * mask).to(model.device), "attention_mask": mask.to(model.device)}
 
 
-def generate(model: Any, prompt: dict[str, torch.Tensor], count: int, where: Device) -> Generated:
+def generate(
+    model: Any, prompt: dict[str, torch.Tensor], count: int, where: Device, *, static: bool = False
+) -> Generated:
     """Exactly this many greedy tokens, whatever the checkpoint says about sampling and stopping."""
     marks = [time.perf_counter()]
 
@@ -62,6 +66,8 @@ def generate(model: Any, prompt: dict[str, torch.Tensor], count: int, where: Dev
     model.generation_config = importlib.import_module("transformers").GenerationConfig(
         max_new_tokens=count, pad_token_id=0, output_logits=True, return_dict_in_generate=True
     )
+    if static:  # for which transformers compiles the decoding step
+        model.generation_config.cache_implementation = "static"
     output = model.generate(**prompt, logits_processor=[mark_first_logits])
     return Generated(output.sequences[:, -count:], output.logits, marks[1] - marks[0])
 
@@ -71,7 +77,7 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
     tokens_in = arguments.tokens_in or (8 if tiny else 128)
     tokens_out = arguments.tokens_out or (4 if tiny else 64)
     advice = f"{where} has too little free memory for {name}: try fewer --blocks or --tokens-in"
-    attention = sdpa_kernel(_NOT_CUDNN) if arguments.no_cudnn else contextlib.nullcontext()
+    attention = sdpa_kernel(NOT_CUDNN) if arguments.no_cudnn else contextlib.nullcontext()
     with common.memory_advice(advice), modes.mode(mode), attention:
         for _ in display.progress([name], f"Preparing {name} on {where}"):
             dtype, seed = DTYPES_BY_NAME[arguments.dtype], arguments.seed
@@ -79,20 +85,39 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
         most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if most and tokens_in + tokens_out > most:
             raise UsageError(f"{name!r} takes {most} tokens in all: lower --tokens-in or -out")
-        models = {"eager": model, "patched": patch(race.twin(model))}
+        models = {"eager": model, "patched": patch(race.twin(model), graphs=arguments.graphs)}
+        if arguments.static:
+            models["static"] = race.twin(model)
         batches = [
             _race(models, prompts(model, batch, tokens_in, seed), tokens_out, arguments, where)
             for batch in dict.fromkeys(arguments.batches or (1, 2, 4, 8))
         ]
+        weights_ms = timing.streaming_ms(where, _weight_bytes(model)) if arguments.graphs else None
     return {
         "tokens_in": tokens_in,
         "tokens_out": tokens_out,
         "no_cudnn": arguments.no_cudnn,
+        "graphs": arguments.graphs,
+        "weights_ms": weights_ms,
         **{key: all(batch[key] for batch in batches) for key in ("identical", "finite")},
         "batches": batches,
         "speedup": batches[0]["decode_speedup"] or batches[0]["prefill_speedup"],
         "report": report(models["patched"]).to_dict(),
     }
+
+
+def _weight_bytes(model: Any) -> int:
+    """What one step reads: of the embedding only a row, unless it is the output's weight too."""
+    unread = model.get_input_embeddings()
+    read = {w for each in model.modules() if each is not unread for w in each.parameters(False)}
+    return sum(weight.nbytes for weight in read)
+
+
+def _capture_cost(model: Any, batch: int) -> dict[str, Any] | None:
+    for _, forward in patched_modules(model):
+        if isinstance(forward.group, replay.Decoder) and batch in forward.group.costs:
+            return forward.group.costs[batch]._asdict()
+    return None
 
 
 def _race(
@@ -112,19 +137,20 @@ def _race(
         return Digest(made.prefill_seconds, made.tokens.cpu(), race.sha256(logits), share)
 
     def attempt(label: str, is_first: bool) -> Generated:
-        return generate(models[label], prompt, count, where)
+        return generate(models[label], prompt, count, where, static=label == "static")
 
     batch = len(prompt["input_ids"])
     doing = f"generating at batch {batch}"
-    runs = race.run(where, _CONTENDERS, arguments.rounds, doing, attempt, keep)
-    eager, patched = (_summary(runs[label], runs["eager"][0].result) for label in _CONTENDERS)
-    made = [run.result for each in runs.values() for run in each]
+    runs = race.run(where, [*models], arguments.rounds, doing, attempt, keep)
+    summaries = {label: _summary(each, runs["eager"][0].result) for label, each in runs.items()}
+    eager, patched = summaries["eager"], summaries["patched"]
+    made = [run.result for run in (*runs["eager"], *runs["patched"])]
     return {
         "batch": batch,
         "identical": len({(m.logits_sha256, race.sha256(m.tokens)) for m in made}) == 1,
         "finite": not (first["logits"].isnan() | first["logits"].isposinf()).any(),
-        "eager": eager,
-        "patched": patched,
+        **{label: summaries.get(label) for label in _CONTENDERS},
+        "capture": _capture_cost(models["patched"], batch),
         "prefill_speedup": eager["prefill_ms"] / patched["prefill_ms"],
         "decode_speedup": eager["token_ms"] / patched["token_ms"] if count > 1 else None,
     }
@@ -165,11 +191,16 @@ def show(document: dict[str, Any], console: Console) -> None:
     layers = f", {document['blocks']} layers" if document["blocks"] else ""
     title = "{tokens_in} tokens in, {tokens_out} out{0}, {dtype}, mode {mode}"
     console.print(title.format(layers, **document))
+    if document["weights_ms"]:
+        console.print(f"Streaming the weights takes {document['weights_ms']:.2f} ms per token")
     for batch in document["batches"]:
         title = "\nBatch {batch}: prefill {prefill_speedup:.3f}x"
         title += ", decoding {decode_speedup:.3f}x" if batch["decode_speedup"] else ""
         console.print(title.format(**batch), style="bold")
-        for label in _CONTENDERS:
+        if cost := batch["capture"]:
+            memory = f" and {cost['device_bytes'] / 2**20:,.0f} MiB" if cost["device_bytes"] else ""
+            console.print(f"Capture and its check took {cost['seconds']:.2f} s{memory}")
+        for label in filter(batch.get, _CONTENDERS):
             run = batch[label]
             console.print(f"{label:10}{', '.join(_facts(run))}")
             for what in ("tokens", "logits"):

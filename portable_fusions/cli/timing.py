@@ -18,6 +18,7 @@ Timer = Callable[[], float]  # microseconds for one call
 
 _PRODUCT = re.compile(r"aten::(mm|addmm|bmm|baddbmm|\w*attention\w*)")
 _HOST_CALLS = 200
+_COPIED = 1 << 28  # bytes
 
 
 def wall_seconds(where: Device, work: Callable[[], Result]) -> tuple[float, Result]:
@@ -47,6 +48,13 @@ def device_timer(where: Device, function: Callable[..., Any], sets: Sequence[Ten
         return float(start.elapsed_time(end)) * 1e3 / (2 * len(sets))
 
     return timer
+
+
+def streaming_ms(where: Device, size: int) -> float:
+    """The time to read this many bytes, at the rate of a copy that no cache can hold."""
+    source = torch.randint(256, (min(size, _COPIED),), dtype=torch.uint8, device=where.handle)
+    timer = device_timer(where, torch.empty_like(source).copy_, [(source,)])
+    return medians({"copy": timer}, 5)["copy"] / 1e3 * size / (2 * len(source))
 
 
 def host_timer(where: Device, function: Callable[..., Any], arguments: Sequence[Any]) -> Timer:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from portable_fusions import compat, dispatch, ledger
-from portable_fusions.models import slots, tables
+from portable_fusions.models import attending, slots, tables
 from portable_fusions.models.forwards import Forward, Group, hooks_in, needs_gradients
 from portable_fusions.models.recognition import Activation, GatedMLP, Norm, Rotary, recognise
 from portable_fusions.models.stand_ins import Assumptions
@@ -166,7 +166,7 @@ def _attention(
         else:
             assumptions.read_globals(function)
             helper = functools.partial(_rotary_helper, rotate, namespace[found.helper])
-            namespace = {**namespace, found.helper: helper}
+            namespace = {**namespace, found.helper: helper, **attending.overheard(namespace)}
         twin = types.FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin

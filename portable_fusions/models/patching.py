@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from portable_fusions.models import slots
+from portable_fusions.models import replay, slots
 from portable_fusions.models.blocks import BlockForward, repeated_blocks
 from portable_fusions.models.forwards import Forward, comes_from, forward_of
 from portable_fusions.models.leaves import UNRECOGNISED, LeafForward, Leaves, patch_leaf
@@ -17,12 +17,15 @@ from portable_fusions.models.tracing import Tracer
 Model = TypeVar("Model")
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, *, graphs: bool = False) -> Model:
     """Fuse a diffusers or transformers model, or a pipeline, in place, and return it.
 
     Outputs keep eager's bits. Blocks are traced and kernels verified on the first call. Only this
-    instance changes, and :func:`unpatch` restores it.
+    instance changes, and :func:`unpatch` restores it. With ``graphs``, a language model's
+    decoding steps are captured, checked and replayed.
     """
+    if not isinstance(graphs, bool):
+        raise TypeError(f"graphs must be True or False, not {graphs!r}")
     modules = _modules(model)
     blocks = list(repeated_blocks(modules))
     tracers = {_design(block): Tracer(type(block).__name__) for block in blocks}
@@ -30,11 +33,24 @@ def patch(model: Model) -> Model:
         slots.install(block, BlockForward, tracers[_design(block)])
     in_blocks = {module for block in blocks for module in block.modules()}
     leaves = list(_patch_leaves([module for module in modules if module not in in_blocks]))
+    decoders = [module for module in modules if replay.is_decoder(module)]
+    for decoder in decoders:
+        if graphs:
+            slots.install(decoder, replay.DecoderForward, replay.Decoder(type(decoder).__name__))
+        elif isinstance(forward := forward_of(decoder), replay.DecoderForward):
+            slots.uninstall(decoder, forward)
     if not blocks and not leaves:
         warnings.warn(
             f"portable_fusions: nothing to patch in {type(model).__name__}, which is left as it "
             "is: it has no diffusers blocks, and no RMSNorm, gated MLP or rotary embedding that "
             "an op computes",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    elif graphs and not decoders:
+        warnings.warn(
+            f"portable_fusions: {type(model).__name__} is patched without graphs, since it has no "
+            "transformers decoder with a cache",
             RuntimeWarning,
             stacklevel=2,
         )

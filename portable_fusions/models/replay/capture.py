@@ -1,0 +1,183 @@
+"""One form of step as a chain of graphs, cut wherever a layer writes the cache and attends.
+
+Those two calls stay eager's, with their true shapes, which is why no bit changes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from portable_fusions import bits
+from portable_fusions.graphs import Pool
+from portable_fusions.models import attending
+from portable_fusions.models.attending import Lookup
+from portable_fusions.models.replay import steps
+from portable_fusions.models.replay.steps import Call, Inputs, Opaque, Step
+from portable_fusions.models.symbols import CONSTANTS
+from portable_fusions.spec import Unsupported
+
+_KEYS, _VALUES = Opaque(-2), Opaque(-1)  # what the cache returns, at the end of a step's list
+_IRREGULAR = "its layers do not each write the cache and then call transformers' attention"
+
+
+class Attended(NamedTuple):
+    """An attention call of an uncaptured step. Of its keys and values, only the step's own."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    result: torch.Tensor
+
+
+def observe(step: Step) -> tuple[Any, list[Attended]]:
+    """Run the step uncaptured. It is the only run that writes the cache."""
+    heard = []
+
+    def listen(lookup: Lookup, /, *args: Any, **kwargs: Any) -> Any:
+        result = lookup.function()(*args, **kwargs)
+        if len(args) >= 4 and all(isinstance(each, torch.Tensor) for each in args[1:4]):
+            key, value = (each[..., -1:, :].clone() for each in args[2:4])
+            heard.append(Attended(args[1], key, value, result[0]))
+        return result
+
+    return _listening(listen, step.run), heard
+
+
+def _listening(listen: Callable[..., Any], work: Callable[[], Any]) -> Any:
+    token = attending.listener.set(listen)
+    try:
+        return work()
+    finally:
+        attending.listener.reset(token)
+
+
+class _Arguments(NamedTuple):
+    """Of a call that a layer made during capture."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def give_to(self, function: Callable[..., Any], values: list[Any]) -> Any:
+        args = [values[each.index] if type(each) is Opaque else each for each in self.args]
+        return function(*args, **_filled(self.kwargs, values))
+
+
+def _filled(options: dict[str, Any], values: list[Any]) -> dict[str, Any]:
+    return {
+        key: values[x.index] if type(x) is Opaque else _filled(x, values) if type(x) is dict else x
+        for key, x in options.items()
+    }
+
+
+class _Gap(NamedTuple):
+    """What runs between two graphs. Its tensors are their buffers."""
+
+    update: _Arguments
+    lookup: Lookup
+    attention: _Arguments
+    result: torch.Tensor
+
+
+class _Cache(Opaque):
+    """Notes an update and writes nothing."""
+
+    __slots__ = ("updates",)
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.updates: list[_Arguments] = []
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Opaque, Opaque]:
+        _require_fixed(args[2:], kwargs)
+        self.updates.append(_Arguments(args, kwargs))
+        return _KEYS, _VALUES
+
+
+class Capture:
+    """Captures a step that was observed, and raises unless a replay gives the same bits."""
+
+    def __init__(
+        self, pool: Pool, step: Step, inputs: Inputs, heard: list[Attended], result: Any
+    ) -> None:
+        self._gaps: list[_Gap] = []
+        self._graphs = pool.capture(functools.partial(self._record, step, inputs, heard))
+        self.lookups = {gap.lookup.arguments: gap.lookup for gap in self._gaps}.values()
+        self._check(inputs, heard, result)
+
+    def _record(
+        self, step: Step, inputs: Inputs, heard: list[Attended], cut: Callable[[], None]
+    ) -> None:
+        self._buffers = [_like(tensor) for tensor in inputs.copied]
+        cache = _Cache(-3)
+
+        def stand_in(value: Any) -> Any:
+            place = None if type(value) in CONSTANTS else inputs.places[id(value)]
+            if isinstance(place, range):
+                return tuple(self._buffers[index] for index in place)
+            return value if place is None else cache if value is inputs.cache else Opaque(place)
+
+        def listen(lookup: Lookup, /, *args: Any, **kwargs: Any) -> Any:
+            is_next = len(cache.updates) - 1 == len(self._gaps) < len(heard)
+            if not is_next or args[2] is not _KEYS or args[3] is not _VALUES:
+                raise Unsupported(_IRREGULAR)
+            _require_fixed(args[4:], kwargs)
+            cut()
+            result = _like(heard[len(self._gaps)].result)
+            self._gaps.append(_Gap(cache.updates[-1], lookup, _Arguments(args, kwargs), result))
+            return result, Opaque(-4)
+
+        calls = [
+            Call(layer, tuple(map(stand_in, args)), {k: stand_in(v) for k, v in kwargs.items()})
+            for layer, args, kwargs in step.calls
+        ]
+        self._result = _listening(listen, lambda: steps.run(self._buffers[0], calls))
+        if not len(cache.updates) == len(self._gaps) == len(heard) == len(calls):
+            raise Unsupported(_IRREGULAR)
+
+    def _check(self, inputs: Inputs, heard: list[Attended], result: Any) -> None:
+        """Replay with attention's recorded results in place of the cache and of attention."""
+        self._start(inputs)
+        for gap, graph, attended in zip(self._gaps, self._graphs[1:], heard, strict=True):
+            _require_same((gap.attention.args[1], *gap.update.args[:2]), attended[:3])
+            gap.result.copy_(attended.result)
+            graph.replay()
+        _require_same([self._result], [result])
+
+    def _start(self, inputs: Inputs) -> None:
+        for buffer, tensor in zip(self._buffers, inputs.copied, strict=True):
+            buffer.copy_(tensor)
+        self._graphs[0].replay()
+
+    def replay(self, inputs: Inputs) -> Any:
+        self._start(inputs)
+        update = inputs.cache.update
+        attend = {lookup.arguments: lookup.function() for lookup in self.lookups}
+        values = [*inputs.passed, None, None]
+        for gap, graph in zip(self._gaps, self._graphs[1:], strict=True):
+            values[-2:] = gap.update.give_to(update, values)
+            gap.result.copy_(gap.attention.give_to(attend[gap.lookup.arguments], values)[0])
+            graph.replay()
+        return self._result.clone()
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _require_fixed(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Each is a constant, a weight or a step's own argument, so the check need not see it."""
+    for nested in [each for each in kwargs.values() if type(each) is dict]:
+        _require_fixed((), nested)
+    given = [*args, *(each for each in kwargs.values() if type(each) is not dict)]
+    if any(type(each) not in (*CONSTANTS, Opaque, torch.nn.Parameter) for each in given):
+        raise Unsupported("its layers compute more for attention than queries, keys and values")
+
+
+def _require_same(replayed: Sequence[Any], expected: Sequence[Any]) -> None:
+    for ours, its in zip(replayed, expected, strict=True):
+        if (ours.shape, ours.dtype) != (its.shape, its.dtype) or bits.count_differences(ours, its):
+            raise Unsupported("a replay gave other bits than the uncaptured step")

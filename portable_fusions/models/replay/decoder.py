@@ -1,0 +1,195 @@
+"""Stands in for a decoder's ``forward``, and decides for each step whether it is replayed."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import time
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from portable_fusions import compat, device, dispatch, graphs, ledger, modes
+from portable_fusions.device import Device
+from portable_fusions.models.forwards import Forward, Group, needs_gradients
+from portable_fusions.models.replay.capture import Capture, observe
+from portable_fusions.models.replay.steps import Inputs, Step
+from portable_fusions.models.replay.watch import Watch
+from portable_fusions.spec import Decision, Unsupported, first_line
+
+NAME = "a decoding step"
+MOST_CAPTURES, MOST_ROWS = 16, 128
+_CAPTURED = Decision("graph_capture", "ran uncaptured, and a replay gave the same bits")
+_REPLAYED = Decision("graph_replay", "identical to the uncaptured step on this device")
+_CACHES = ("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")  # which copy what they keep
+
+
+def is_decoder(module: torch.nn.Module) -> bool:
+    layers = compat.children(module).get("layers")
+    has_parts = isinstance(layers, torch.nn.ModuleList) and hasattr(module, "config")
+    forward = type(module).forward if has_parts else None
+    return bool(
+        forward and _is_stock(forward) and "use_cache" in inspect.signature(forward).parameters
+    )
+
+
+class Cost(NamedTuple):
+    """Of a capture and its check."""
+
+    seconds: float
+    device_bytes: int | None
+
+
+class _Epoch:
+    """What is known while the layers stay as they are: for each form, a capture or why not."""
+
+    def __init__(self, decoder: torch.nn.Module) -> None:
+        self.watch = Watch(decoder)
+        self.refusal = self.watch.refusal
+        self.captures: dict[Hashable, Capture | str] = {}
+
+
+class Decoder(Group):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.epoch: _Epoch | None = None
+        self.pools: dict[Device, graphs.Pool] = {}
+        self.costs: dict[int, Cost] = {}  # the latest for each batch size
+
+
+class DecoderForward(Forward):
+    __slots__ = ()
+
+    def run(self, module: torch.nn.Module, group: Decoder, args: Any, kwargs: Any) -> Any:
+        epoch = group.epoch
+        has_changed = epoch is not None and not epoch.watch.holds(module)
+        if has_changed:
+            epoch = group.epoch = None  # which lets go of replaced weights
+        tokens = _tokens(args, kwargs)
+        if tokens is not None:
+            epoch = group.epoch = epoch or _Epoch(module)
+            # Layers that change at every step would otherwise be captured at every step.
+            reason = "its layers have just changed" if has_changed else None
+            reason = _obstacle(module, tokens, kwargs) or epoch.refusal or reason
+            if reason is None:
+                return _run_deferred(module, group, epoch, args, kwargs)
+            _count(Decision(None, reason))
+        return type(module).forward(module, *args, **kwargs)
+
+
+def _count(decision: Decision) -> None:
+    ledger.count(ledger.entry(NAME, decision))  # an uncaptured step is fused, so strict allows it
+
+
+def _tokens(args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor | None:
+    """The ids or the embeddings, if there is one for each row."""
+    given = args[0] if args else kwargs.get("input_ids")
+    given = kwargs.get("inputs_embeds") if given is None else given
+    is_batch = isinstance(given, torch.Tensor) and not given.is_nested and given.ndim > 1
+    return given if is_batch and given.shape[1] == 1 and len(given) else None
+
+
+def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> str | None:
+    where = device.of(tokens.device)
+    if reason := dispatch.obstacle() or needs_gradients(module, ()):
+        return reason
+    if not where.has_graphs:
+        return f"this torch has no graphs for {where.handle.type} devices"
+    if where.is_capturing():
+        return "another graph is being captured"
+    if compat.is_autocasting(where.handle.type):
+        return "autocast is on"
+    if compat.has_global_forward_hooks():
+        return "a global module hook is registered"
+    for options in (kwargs, vars(module.config)):
+        if any(key.lstrip("_").startswith("output_") and options[key] for key in options):
+            return "hidden states or attention weights are asked for"
+    return f"the batch has more than {MOST_ROWS} rows" if len(tokens) > MOST_ROWS else None
+
+
+def _run_deferred(
+    module: torch.nn.Module, group: Decoder, epoch: _Epoch, args: Any, kwargs: Any
+) -> Any:
+    """The decoder's own code, on a shallow copy whose layers all run when the last is called."""
+    step = Step(epoch.watch.layers, functools.partial(_finish, group, epoch))
+    twin, before = object.__new__(type(module)), dict(vars(module))
+    vars(twin).update(before, layers=step.stand_ins())
+    try:
+        result = type(module).forward(twin, *args, **kwargs)
+        if step.has_started or not step.calls:
+            return result
+    except Exception:
+        if step.has_started or not step.calls:
+            raise
+    finally:
+        del vars(twin)["layers"]
+        vars(module).update({k: v for k, v in vars(twin).items() if before.get(k, twin) is not v})
+    result = type(module).forward(module, *args, **kwargs)
+    epoch.refusal = "its loop does more than run every layer in turn"
+    _count(Decision(None, epoch.refusal))
+    return result
+
+
+def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
+    try:
+        inputs = Inputs(step)
+        where = _place(inputs, epoch)
+    except Unsupported as refusal:
+        return _uncaptured(step, str(refusal))
+    settings = modes.current(), compat.blas_settings(), compat.fp32_precision()
+    form = inputs.form, settings, torch.is_inference_mode_enabled()
+    pool = group.pools.get(where) or group.pools.setdefault(where, graphs.pool_of(where))
+    with pool.turn():
+        known = epoch.captures.get(form)
+        if known is None and len(epoch.captures) < MOST_CAPTURES:
+            return _capture(group, epoch, form, pool, step, inputs)
+        if isinstance(known, Capture):
+            if all(_is_stock(lookup.function()) for lookup in known.lookups):
+                _count(_REPLAYED)
+                return known.replay(inputs)
+            known = "its attention function is not transformers' own, and might keep a buffer"
+    return _uncaptured(step, known or f"it has {MOST_CAPTURES} captures already")
+
+
+def _uncaptured(step: Step, reason: str) -> Any:
+    _count(Decision(None, reason))
+    return step.run()
+
+
+def _is_stock(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("transformers.")
+
+
+def _place(inputs: Inputs, epoch: _Epoch) -> Device:
+    cache, hidden = inputs.cache, inputs.copied[0]
+    parts = [cache, *getattr(cache, "layers", ())]
+    are_stock = all(k.__name__ in _CACHES and _is_stock(k.update) for k in set(map(type, parts)))
+    if not are_stock or any("update" in vars(part) for part in parts) or cache.offloading:
+        raise Unsupported("its cache is not a DynamicCache on the device")
+    if not cache.get_seq_length():
+        raise Unsupported("its cache is empty")
+    if {tensor.device for tensor in inputs.copied} != epoch.watch.devices:
+        raise Unsupported("its input is not on the device of its layers")
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.copied):
+        raise Unsupported("gradients are needed: call it under torch.no_grad()")
+    return device.of(hidden.device)
+
+
+def _capture(
+    group: Decoder, epoch: _Epoch, form: Hashable, pool: graphs.Pool, step: Step, inputs: Inputs
+) -> Any:
+    result, heard = observe(step)
+    where = device.of(step.hidden.device)
+    start, free = time.perf_counter(), where.free_memory()
+    try:
+        epoch.captures[form] = Capture(pool, step, inputs, heard, result)
+    except Exception as error:  # it is someone else's code, on arguments that it never expected
+        why = f"capture failed ({type(error).__name__}: {first_line(error)})"
+        epoch.captures[form] = why = str(error) if isinstance(error, Unsupported) else why
+        _count(Decision(None, why))
+    else:
+        taken = None if free is None else free - (where.free_memory() or 0)
+        group.costs[len(result)] = Cost(time.perf_counter() - start, taken)
+        _count(_CAPTURED)
+    return result

@@ -1,0 +1,124 @@
+"""Collects the calls that a decoder's own loop makes to its layers, so that they can run as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from portable_fusions.models.symbols import CONSTANTS
+from portable_fusions.spec import PLAIN, Unsupported
+
+
+class Opaque:
+    """Stands for the value at ``index`` in a step's list. Code may pass it on, and no more."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def _refuse(self, *others: Any) -> NoReturn:
+        raise Unsupported("its layers use the mask, the positions or the cached keys themselves")
+
+    __bool__ = __eq__ = __getattr__ = __getitem__ = __hash__ = _refuse
+
+
+PENDING = Opaque(-1)  # the hidden states of a layer that has not run yet
+
+
+class Call(NamedTuple):
+    """Its arguments are those after the hidden states."""
+
+    layer: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Step:
+    """``finish`` gives the last layer's result. Until it ``has_started``, no layer has run."""
+
+    def __init__(self, layers: list[torch.nn.Module], finish: Callable[[Step], Any]) -> None:
+        self.hidden: Any = None
+        self.calls: list[Call] = []
+        self.has_started = False
+        self._layers, self._finish = layers, finish
+
+    def stand_ins(self) -> list[_Deferred]:
+        return [_Deferred(self, layer) for layer in self._layers]
+
+    def add(self, hidden: Any, call: Call) -> Any:
+        if not self.calls:
+            self.hidden = hidden
+        elif hidden is not PENDING or self.has_started:
+            raise Unsupported("a layer is not given the result of the one before")
+        self.calls.append(call)
+        if len(self.calls) < len(self._layers):
+            return PENDING
+        self.has_started = True
+        return self._finish(self)
+
+    def run(self) -> Any:
+        return run(self.hidden, self.calls)
+
+
+def run(hidden: Any, calls: list[Call]) -> Any:
+    for layer, args, kwargs in calls:
+        hidden = layer(hidden, *args, **kwargs)
+    return hidden
+
+
+class _Deferred:
+    __slots__ = ("_layer", "_step")
+
+    def __init__(self, step: Step, layer: torch.nn.Module) -> None:
+        self._step, self._layer = step, layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def __call__(self, hidden: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._step.add(hidden, Call(self._layer, args, kwargs))
+
+
+class Inputs:
+    """A step's arguments, by how they reach a graph. Steps of one ``form`` can share a capture.
+
+    ``copied`` go into its buffers: the hidden states and the rotary tables. ``passed`` go around
+    it, to the cache and to attention. ``places`` has the positions in those lists, by identity.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self.copied: list[torch.Tensor] = [step.hidden]
+        self.passed: list[Any] = []
+        self.places: dict[int, range | int] = {}
+        calls = [
+            (layer, *kwargs, *map(self._place, (*args, *kwargs.values())))
+            for layer, args, kwargs in step.calls
+        ]
+        # Its keyword differs between versions of transformers.
+        self.cache: Any = next((x for x in self.passed if hasattr(x, "get_seq_length")), None)
+        if not all(map(_is_copyable, self.copied)):
+            raise Unsupported("the hidden states or the tables are not plain, dense and aligned")
+        layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in self.copied]
+        self.form: Hashable = (*layouts, *calls, self.places.get(id(self.cache)))
+
+    def _place(self, value: Any) -> Hashable:
+        if type(value) in CONSTANTS:
+            return (value,)
+        place = self.places.get(id(value))
+        if place is None:
+            if type(value) is tuple:
+                place = range(len(self.copied), len(self.copied) + len(value))
+                self.copied += value
+            else:
+                place = len(self.passed)
+                self.passed.append(value)
+            self.places[id(value)] = place
+        return place
+
+
+def _is_copyable(tensor: Any) -> bool:
+    is_dense = type(tensor) in PLAIN and not tensor.is_nested and tensor.is_contiguous()
+    return is_dense and not tensor.data_ptr() % 16

@@ -1,0 +1,116 @@
+"""Notices any change to a decoder's layers, since a replay runs none of their code."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import operator
+from typing import Any
+
+import torch
+
+from portable_fusions import compat, dispatch
+from portable_fusions.models.forwards import Forward, has_own_forward
+from portable_fusions.models.stand_ins import global_names
+from portable_fusions.spec import PLAIN
+
+# Code from elsewhere could have effects, or read state, that nothing here can see.
+_KNOWN = ("torch.nn.", "transformers.", "peft.")
+_IDLE_HOOKS = "transformers.utils.output_capturing"  # unless outputs are asked for
+_address = torch.Tensor.data_ptr
+
+
+class Watch:
+    """A record of the layers as they are. ``refusal`` is why they cannot be captured like this."""
+
+    def __init__(self, decoder: Any) -> None:
+        self.layers: list[torch.nn.Module] = list(decoder.layers)
+        self._root, self._era = decoder.layers, dispatch.era
+        self._modules = list(self._root.modules())
+        self._kinds = [*map(type, self._modules)]
+        self._forwards = {kind: kind.forward for kind in self._kinds}
+        self._containers: list[Any] = []
+        self._places: list[tuple[Any, Any]] = []  # of each tensor
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+
+        seen: set[int] = set()
+        for each in (decoder.config, *self._modules):
+            self._note(vars(each), seen)
+        for forward in self._forwards.values():
+            self._note_globals(inspect.unwrap(forward))
+        self._copies = [copy.copy(each) for each in self._containers]
+        self._holders, self._keys = zip(*self._places, strict=True) if self._places else ((), ())
+        tensors = self._tensors()
+        self.devices = {tensor.device for tensor in tensors}
+        self.refusal = _objection(self._modules, tensors)
+        self._addresses = [] if self.refusal else [*map(_address, tensors)]
+        self._layouts = [] if self.refusal else _layouts(tensors)
+
+    def _note(self, container: Any, seen: set[int]) -> None:
+        if id(container) in seen:
+            return
+        seen.add(id(container))
+        self._containers.append(container)
+        for key, value in (
+            container.items() if isinstance(container, dict) else enumerate(container)
+        ):
+            if isinstance(value, torch.Tensor) and not isinstance(container, set):
+                self._places.append((container, key))
+            elif key == "config" and hasattr(value, "__dict__"):
+                self._note(vars(value), seen)
+            elif isinstance(value, dict | list | set) and compat.bears_on_inference(str(key)):
+                self._note(value, seen)
+
+    def _note_globals(self, function: Any) -> None:
+        namespace = getattr(function, "__globals__", None)
+        for name in global_names(function.__code__) if namespace else ():
+            if namespace and (id(namespace), name) not in self._globals:
+                value = namespace.get(name)
+                self._globals[id(namespace), name] = namespace, name, value
+                if inspect.isfunction(value):
+                    self._note_globals(inspect.unwrap(value))
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [*map(operator.getitem, self._holders, self._keys)]
+
+    def holds(self, decoder: Any) -> bool:
+        try:
+            is_same = (
+                decoder.layers is self._root
+                and dispatch.era is self._era
+                and self._containers == self._copies
+                and [*map(type, self._modules)] == self._kinds
+                and all(kind.forward is forward for kind, forward in self._forwards.items())
+                and all(space.get(name) is value for space, name, value in self._globals.values())
+            )
+            if not is_same or not self._addresses:
+                return is_same
+            tensors = self._tensors()
+            return [*map(_address, tensors)] == self._addresses and _layouts(
+                tensors
+            ) == self._layouts
+        except (RuntimeError, TypeError, ValueError):  # two different tensors were compared
+            return False
+
+
+def _layouts(tensors: list[torch.Tensor]) -> list[Any]:
+    return [(t.shape, t.stride(), t.dtype) for t in tensors]
+
+
+def _objection(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> str | None:
+    for module in modules:
+        name, hooks = type(module).__name__, compat.forward_hooks(module)
+        is_replaced = has_own_forward(module) and not isinstance(module.forward, Forward)
+        if is_replaced or any(getattr(h, "__module__", None) != _IDLE_HOOKS for h in hooks):
+            return f"a {name} in its layers has a hook or a forward of its own"
+        if not str(getattr(type(module).forward, "__module__", "")).startswith(_KNOWN):
+            return f"the code of {name} is not torch's, transformers' or peft's"
+        if "Expert" in name or "Moe" in name or "MoE" in name:
+            return f"what a {name} runs depends on the data"
+        if module.training:
+            return "it is in training mode: call eval()"
+    if any(type(t) not in PLAIN or t.layout != torch.strided for t in tensors):
+        return "a weight is quantized, sharded or sparse"
+    if len({tensor.device for tensor in tensors}) != 1:
+        return "its layers are not on one device"
+    return None

@@ -1,0 +1,133 @@
+"""``graphs=True``: which steps are replayed, and what that leaves behind."""
+
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import portable_fusions as pf
+from portable_fusions import device as devices
+from portable_fusions import graphs
+from portable_fusions.models.replay import decoder
+from tests.support.checks import assert_identical, thorough
+from tests.support.twins import CAPTURED, REPLAYED, Twins
+
+OTHERS = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3")
+
+
+@pytest.mark.parametrize("family", ["gemma3", *thorough(*OTHERS)])
+def test_generation_with_padding_and_sliding_windows(family, build):
+    twins = build(f"{family}-tiny", blocks=2)
+    assert twins.check(twins.generate, count=3) == {CAPTURED: 1, REPLAYED: 1}
+    assert twins.check(twins.generate, count=2, length=6, seed=1) == {REPLAYED: 1}
+
+
+@pytest.mark.thorough
+def test_a_mask_that_appears_when_the_window_fills_needs_one_more_capture(build):
+    twins = build("mistral-tiny")
+    twins.change(lambda model: setattr(model.config, "sliding_window", 5))
+    assert twins.check(steps=6) == {CAPTURED: 2, REPLAYED: 4}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}], ids=str)
+def test_sampling_and_beam_search(options, build):
+    twins = build()
+    assert twins.check(twins.generate, **options) == {CAPTURED: 1, REPLAYED: 2}
+
+
+@pytest.mark.thorough
+def test_each_batch_size_is_captured_once_up_to_the_limits(warm, monkeypatch):
+    monkeypatch.setattr(decoder, "MOST_CAPTURES", 2)
+    monkeypatch.setattr(decoder, "MOST_ROWS", 3)
+    assert warm.check(batch=2, steps=2) == {CAPTURED: 1, REPLAYED: 1}
+    warm.check_uncaptured("2 captures already", batch=3, steps=1)
+    warm.check_uncaptured("more than 3 rows", batch=4, steps=1)
+    assert warm.check(batch=1, steps=1) == warm.check(batch=2, steps=1) == {REPLAYED: 1}
+
+
+def test_two_threads_get_their_own_answers(warm, device):
+    where = devices.of(device)
+
+    def decode(seed):
+        with where.on_stream(where.new_stream()):
+            return warm.decode(warm.model, seed=seed, steps=2 if device.type == "cpu" else 50)
+
+    with ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(decode, (1, 2)))
+    for seed, result in enumerate(results, 1):
+        steps = len(result) - 3
+        for pair in zip(result, warm.decode(warm.eager, seed=seed, steps=steps), strict=True):
+            assert_identical(*pair)
+    assert f"{1 + 2 * steps} x a decoding step: fused by graph_replay" in str(pf.report(warm.model))
+
+
+def test_a_replay_that_differs_is_never_used(build, monkeypatch):
+    twins, capture = build(), graphs.Pool.capture
+
+    def first_graph_twice(pool, work):
+        made = capture(pool, work)
+        return [made[0], made[0]]
+
+    monkeypatch.setattr(graphs.Pool, "capture", first_graph_twice)
+    twins.check_uncaptured("a replay gave other bits", steps=2)
+
+
+def test_without_graphs_the_model_runs_fused(device, unprobed, monkeypatch):
+    monkeypatch.setattr(devices.Device, "has_graphs", False)
+    twins = Twins(device)
+    with pf.mode("auto", strict=True):
+        twins.check_uncaptured("has no graphs", steps=1)
+    assert pf.report(twins.model).to_dict()["fused"] == 2 * 5
+
+
+@pytest.mark.parametrize("undo", [pf.unpatch, *thorough(pf.patch)])
+def test_unpatching_frees_every_graph_and_the_pool(undo, warm, device):
+    group = warm.model.model.forward.group
+    held = [weakref.ref(each) for each in (*group.epoch.captures.values(), *group.pools.values())]
+    del group
+    gc.collect()  # other tests' models, which share the pool
+    undo(warm.model)
+    assert [each() for each in held] == [None, None]
+    assert warm.check(steps=1) == {}
+
+
+@pytest.mark.gpu
+def test_memory_is_flat_while_decoding_and_returns_after_unpatch(warm):
+    def allocated():
+        gc.collect()
+        return torch.get_device_module(warm.device).memory_allocated()
+
+    before = allocated()
+    assert warm.check(steps=100) == {REPLAYED: 100}
+    assert allocated() == before
+    pf.unpatch(warm.model)
+    assert allocated() < before
+
+
+@pytest.mark.thorough
+def test_a_copy_captures_its_own_graphs_and_a_pickle_holds_none(warm):
+    assert b"portable_fusions" not in pickle.dumps(warm.model)
+    warm.model = copy.deepcopy(warm.model)
+    assert warm.check(steps=2) == {CAPTURED: 1, REPLAYED: 1}
+
+
+def test_an_error_in_the_arguments_is_the_models_own(warm):
+    token = torch.zeros(1, 1, dtype=torch.long, device=warm.device)
+    with torch.no_grad(), pytest.raises(ValueError, match="exactly one of"):
+        warm.model.model(token, inputs_embeds=token)
+    assert warm.check(steps=1) == {REPLAYED: 1}
+
+
+def test_patch_says_when_graphs_cannot_apply():
+    norm = transformers.models.llama.modeling_llama.LlamaRMSNorm(64)
+    with pytest.raises(TypeError, match="graphs must be True or False"):
+        pf.patch(norm, graphs="yes")
+    assert "forward" not in vars(norm)
+    with pytest.warns(RuntimeWarning, match="patched without graphs"):
+        pf.patch(norm, graphs=True)

@@ -1,0 +1,178 @@
+"""Whatever changes, a step is captured anew or runs uncaptured."""
+
+import functools
+import inspect
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama
+
+import portable_fusions as pf
+from tests.support.checks import thorough
+from tests.support.twins import CAPTURED, REPLAYED
+
+ANEW = {CAPTURED: 1, REPLAYED: 1}
+
+
+def projection(model):
+    return model.model.layers[0].self_attn.o_proj
+
+
+def move(model):
+    for weight in model.parameters():
+        old, weight.data = weight.data, weight.data.clone()
+        old.zero_()
+
+
+def replace(model):
+    projection(model).weight = torch.nn.Parameter(projection(model).weight * 2)
+
+
+def transpose(model):
+    weight = projection(model).weight
+    weight.data = weight.data.as_strided(weight.shape, (1, len(weight)))
+
+
+def set_eps(model):
+    model.model.layers[0].input_layernorm.variance_epsilon = 0.5
+
+
+def set_attention(model):
+    model.set_attn_implementation("eager")
+
+
+@pytest.mark.parametrize("change", [move, *thorough(replace, transpose, set_eps, set_attention)])
+def test_a_change_to_the_layers_is_captured_anew(change, warm):
+    warm.change(change)
+    assert warm.check(steps=2) == ANEW
+
+
+def test_weights_that_are_written_in_place_are_simply_read(warm):
+    warm.change(lambda model: projection(model).weight.data.mul_(2))
+    assert warm.check(steps=1) == {REPLAYED: 1}
+
+
+@pytest.mark.thorough
+def test_a_change_between_two_steps_holds_at_once(warm):
+    def decode(model):
+        def grow(module, args):
+            model.model.layers[0].self_attn.scaling *= 2
+
+        with model.model.register_forward_pre_hook(grow):
+            return warm.decode(model)
+
+    assert warm.check(decode) == {"its layers have just changed": 3}
+
+
+@pytest.mark.thorough
+def test_an_adapter_is_added_switched_scaled_and_disabled(warm):
+    def add(model):
+        for name in ("first", "second"):
+            config = LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False)
+            inject_adapter_in_model(config, model, name).eval()
+
+    def on_layers(method, *args):
+        return lambda model: [
+            getattr(each, method)(*args) for each in model.modules() if isinstance(each, LoraLayer)
+        ]
+
+    switches = ("set_adapter", "first"), ("scale_layer", 3), ("enable_adapters", False)
+    for change in (add, *(on_layers(*switch) for switch in switches)):
+        warm.change(change)
+        assert warm.check(steps=2) == ANEW
+
+
+def test_a_hook_runs_on_every_step_until_it_is_removed(warm):
+    handles = []
+    warm.change(lambda m: handles.append(projection(m).register_forward_hook(lambda *io: -io[2])))
+    warm.check_uncaptured("has a hook", steps=1)
+    for handle in handles:
+        handle.remove()
+    assert warm.check(steps=2) == ANEW
+
+
+@pytest.mark.thorough
+def test_a_global_hook_runs(warm):
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *call: None):
+        warm.check_uncaptured("global module hook", steps=1)
+
+
+@pytest.mark.thorough
+def test_a_replaced_helper_is_called(warm, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", torch.neg)
+    warm.check_uncaptured("", steps=2)
+
+
+def test_modes_and_autocast(warm):
+    with pf.mode("off"):
+        warm.check_uncaptured("the mode is off", steps=1)
+    with torch.autocast(warm.device.type, dtype=torch.bfloat16):
+        warm.check_uncaptured("autocast", steps=1)
+    with torch.inference_mode():
+        assert warm.check(steps=2) == ANEW
+    assert warm.check(steps=1) == {REPLAYED: 1}
+
+
+@pytest.mark.thorough
+def test_approximate_mode_and_training_mode(warm):
+    with pf.mode("approximate"):
+        assert warm.check(steps=2) == ANEW
+    warm.change(torch.nn.Module.train)
+    warm.check_uncaptured("training mode", steps=1)
+
+
+@pytest.mark.thorough
+def test_hidden_states_are_real_and_asking_once_does_not_end_replay(warm):
+    warm.check_uncaptured("hidden states", steps=1, output_hidden_states=True)
+    assert warm.check(steps=2) == ANEW
+
+
+@pytest.mark.thorough
+def test_experts_run_uncaptured(build):
+    twins = build()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    twins.eager = transformers.MixtralForCausalLM(config).to(twins.device, torch.bfloat16).eval()
+    twins.model = transformers.MixtralForCausalLM(config).to(twins.device, torch.bfloat16).eval()
+    twins.model.load_state_dict(twins.eager.state_dict())
+    pf.patch(twins.model, graphs=True)
+    twins.check_uncaptured("depends on the data", steps=2)
+
+
+def test_a_failed_capture_leaves_the_device_usable(warm, monkeypatch):
+    stock = modeling_llama.LlamaDecoderLayer.forward
+
+    @functools.wraps(stock)
+    def branching(self, hidden, **options):
+        return stock(self, hidden if hidden.sum().item() > 0 else -hidden, **options)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(modeling_llama.LlamaDecoderLayer, "forward", branching)
+        warm.check_uncaptured("capture failed", steps=2)
+    assert torch.rand(8, device=warm.device).sum() > 0
+    assert warm.check(steps=2) == ANEW
+
+
+@pytest.mark.thorough
+def test_a_cache_or_an_attention_that_could_keep_a_buffer_gets_none(warm, monkeypatch):
+    class Keeping(transformers.DynamicCache):
+        pass
+
+    with monkeypatch.context() as patched:
+        patched.setattr(modeling_llama, "DynamicCache", Keeping)
+        warm.check_uncaptured("not a DynamicCache", steps=1)
+    registry = inspect.getmodule(warm.model).ALL_ATTENTION_FUNCTIONS
+    monkeypatch.setitem(registry._local_mapping, "sdpa", functools.partial(sdpa_attention_forward))
+    warm.check(steps=1)
+    warm.check_uncaptured("might keep a buffer", steps=1)
+
+
+@pytest.mark.thorough
+def test_a_loop_that_stops_early_runs_uncaptured(build):
+    twins = build(blocks=2)
+    twins.change(lambda model: setattr(model.config, "num_hidden_layers", 1))
+    twins.check_uncaptured("its loop does more", steps=2)
