@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,9 @@ import torch
 import transformers
 
 import portable_fusions as pf
+from portable_fusions import cli, graphs
 from portable_fusions import device as devices
-from portable_fusions import graphs
+from portable_fusions.cli import timing
 from portable_fusions.models.replay import decoder
 from tests.support.checks import assert_identical, thorough
 from tests.support.twins import CAPTURED, REPLAYED, Twins
@@ -131,3 +133,19 @@ def test_patch_says_when_graphs_cannot_apply():
     assert "forward" not in vars(norm)
     with pytest.warns(RuntimeWarning, match="patched without graphs"):
         pf.patch(norm, graphs=True)
+
+
+@pytest.mark.thorough
+def test_compare_reports_the_capture_and_the_weights(build, device, capsys, monkeypatch):
+    monkeypatch.setattr(timing, "device_timer", lambda *work: lambda: 1.0)
+    command = ["compare", "llama-tiny", "--graphs", "--batches=1", "--blocks=1", "--rounds=1"]
+    command += [f"--device={device}", "--no-cudnn"]
+    assert cli.main([*command, "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    steps = {
+        c["kernel"]: c["count"] for c in document["report"]["calls"] if c["op"] == decoder.NAME
+    }
+    assert steps == {CAPTURED: 1, REPLAYED: 3 * 3 - 1}
+    assert min(document["batches"][0]["capture"]["seconds"], document["weights_ms"]) > 0
+    assert cli.main(command) == 0
+    assert "Capture and its check took" in capsys.readouterr().out

@@ -65,7 +65,7 @@ def test_a_change_between_two_steps_holds_at_once(warm):
         with model.model.register_forward_pre_hook(grow):
             return warm.decode(model)
 
-    assert warm.check(decode) == {"its layers have just changed": 3}
+    assert warm.check(decode) == {CAPTURED: 1, "its layers have just changed": 2}
 
 
 @pytest.mark.thorough
@@ -104,7 +104,7 @@ def test_a_global_hook_runs(warm):
 @pytest.mark.thorough
 def test_a_replaced_helper_is_called(warm, monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", torch.neg)
-    warm.check_uncaptured("", steps=2)
+    warm.check_uncaptured("other than a patched attention", steps=2)
 
 
 def test_modes_and_autocast(warm):

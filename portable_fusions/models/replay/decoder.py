@@ -68,12 +68,12 @@ class DecoderForward(Forward):
             epoch = group.epoch = None  # which lets go of replaced weights
         tokens = _tokens(args, kwargs)
         if tokens is not None:
-            epoch = group.epoch = epoch or _Epoch(module)
-            # Layers that change at every step would otherwise be captured at every step.
-            reason = "its layers have just changed" if has_changed else None
-            reason = _obstacle(module, tokens, kwargs) or epoch.refusal or reason
-            if reason is None:
-                return _run_deferred(module, group, epoch, args, kwargs)
+            if (reason := _obstacle(module, tokens, kwargs)) is None:
+                epoch = group.epoch = epoch or _Epoch(module)
+                # Layers that change at every step would otherwise be captured at every step.
+                if not (epoch.refusal or has_changed):
+                    return _run_deferred(module, group, epoch, args, kwargs)
+                reason = epoch.refusal or "its layers have just changed"
             _count(Decision(None, reason))
         return type(module).forward(module, *args, **kwargs)
 
@@ -86,8 +86,9 @@ def _tokens(args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor | None:
     """The ids or the embeddings, if there is one for each row."""
     given = args[0] if args else kwargs.get("input_ids")
     given = kwargs.get("inputs_embeds") if given is None else given
-    is_batch = isinstance(given, torch.Tensor) and not given.is_nested and given.ndim > 1
-    return given if is_batch and given.shape[1] == 1 and len(given) else None
+    if not isinstance(given, torch.Tensor) or given.is_nested or given.ndim < 2:
+        return None
+    return given if given.shape[1] == 1 and len(given) else None
 
 
 def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> str | None:
@@ -164,7 +165,8 @@ def _is_stock(function: Any) -> bool:
 def _place(inputs: Inputs, epoch: _Epoch) -> Device:
     cache, hidden = inputs.cache, inputs.copied[0]
     parts = [cache, *getattr(cache, "layers", ())]
-    are_stock = all(k.__name__ in _CACHES and _is_stock(k.update) for k in set(map(type, parts)))
+    kinds: set[Any] = set(map(type, parts))
+    are_stock = all(kind.__name__ in _CACHES and _is_stock(kind.update) for kind in kinds)
     if not are_stock or any("update" in vars(part) for part in parts) or cache.offloading:
         raise Unsupported("its cache is not a DynamicCache on the device")
     if not cache.get_seq_length():

@@ -20,7 +20,7 @@ class Opaque:
         self.index = index
 
     def _refuse(self, *others: Any) -> NoReturn:
-        raise Unsupported("its layers use the mask, the positions or the cached keys themselves")
+        raise Unsupported("code other than a patched attention reads the mask, positions or cache")
 
     __bool__ = __eq__ = __getattr__ = __getitem__ = __hash__ = _refuse
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from portable_fusions import compat, dispatch
-from portable_fusions.models.forwards import Forward, has_own_forward
+from portable_fusions.models.forwards import Forward, forward_of, has_own_forward
 from portable_fusions.models.stand_ins import global_names
 from portable_fusions.spec import PLAIN
 
@@ -27,10 +27,11 @@ class Watch:
         self.layers: list[torch.nn.Module] = list(decoder.layers)
         self._root, self._era = decoder.layers, dispatch.era
         self._modules = list(self._root.modules())
-        self._kinds = [*map(type, self._modules)]
+        self._kinds: list[Any] = [*map(type, self._modules)]
         self._forwards = {kind: kind.forward for kind in self._kinds}
         self._containers: list[Any] = []
-        self._places: list[tuple[Any, Any]] = []  # of each tensor
+        self._holders: list[Any] = []  # the container of each tensor, and its key there
+        self._keys: list[Any] = []
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
 
         seen: set[int] = set()
@@ -38,8 +39,10 @@ class Watch:
             self._note(vars(each), seen)
         for forward in self._forwards.values():
             self._note_globals(inspect.unwrap(forward))
+        # What a leaf was recognised by reaches further, and is alike for those of one class.
+        leaves = {type(m): (m, getattr(forward_of(m), "leaf", None)) for m in self._modules}
+        self._assumptions = [(m, leaf.assumptions) for m, leaf in leaves.values() if leaf]
         self._copies = [copy.copy(each) for each in self._containers]
-        self._holders, self._keys = zip(*self._places, strict=True) if self._places else ((), ())
         tensors = self._tensors()
         self.devices = {tensor.device for tensor in tensors}
         self.refusal = _objection(self._modules, tensors)
@@ -55,7 +58,8 @@ class Watch:
             container.items() if isinstance(container, dict) else enumerate(container)
         ):
             if isinstance(value, torch.Tensor) and not isinstance(container, set):
-                self._places.append((container, key))
+                self._holders.append(container)
+                self._keys.append(key)
             elif key == "config" and hasattr(value, "__dict__"):
                 self._note(vars(value), seen)
             elif isinstance(value, dict | list | set) and compat.bears_on_inference(str(key)):
@@ -70,7 +74,7 @@ class Watch:
                 if inspect.isfunction(value):
                     self._note_globals(inspect.unwrap(value))
 
-    def _tensors(self) -> list[torch.Tensor]:
+    def _tensors(self) -> list[Any]:
         return [*map(operator.getitem, self._holders, self._keys)]
 
     def holds(self, decoder: Any) -> bool:
@@ -80,6 +84,7 @@ class Watch:
                 and dispatch.era is self._era
                 and self._containers == self._copies
                 and [*map(type, self._modules)] == self._kinds
+                and all(assumptions.hold(module) for module, assumptions in self._assumptions)
                 and all(kind.forward is forward for kind, forward in self._forwards.items())
                 and all(space.get(name) is value for space, name, value in self._globals.values())
             )
