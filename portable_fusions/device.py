@@ -152,7 +152,7 @@ class Device:
         return self._graph_kind()
 
     def begin_capture(self, graph: Any, pool: Any) -> None:
-        """On the current stream. Where torch allows it, other threads may go on as usual."""
+        """On the current stream. Where torch allows it, other threads may allocate and launch."""
         if "capture_error_mode" in inspect.signature(graph.capture_begin).parameters:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         else:
@@ -171,6 +171,10 @@ class Device:
         """A context that puts the CPU's and this device's random state back as it found them."""
         devices = [] if self.handle.type == "cpu" else [self.handle]
         return torch.random.fork_rng(devices, device_type=self.handle.type)
+
+    def release_cached_memory(self) -> None:
+        with self.entered():
+            self._call("empty_cache")
 
     def reset_peak_memory(self) -> None:
         self._call("reset_peak_memory_stats", self.handle)

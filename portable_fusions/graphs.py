@@ -6,7 +6,6 @@ import contextlib
 import gc
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,15 +14,14 @@ import torch
 from portable_fusions import compat
 from portable_fusions.device import Device
 
-_pools: weakref.WeakValueDictionary[Device, Pool] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
-_broken: list[Any] = []  # torch's allocators can go on pointing at a graph whose capture failed
+Work = Callable[[Callable[[], None]], Any]
+
+_pools: dict[Device, Pool] = {}
 
 
 def pool_of(where: Device) -> Pool:
-    """The device's pool, which lasts while someone holds it."""
-    with _lock:
-        return _pools.get(where) or _pools.setdefault(where, Pool(where))
+    """It lasts as long as the process, since the BLAS keeps a workspace in it for its stream."""
+    return _pools.get(where) or _pools.setdefault(where, Pool(where))
 
 
 class Pool:
@@ -33,17 +31,9 @@ class Pool:
         self._where = where
         self._lock = threading.Lock()
         self._last_stream: Any = None
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        # The BLAS keeps a workspace for each stream, which must lie in the pool of its graphs.
-        self._stream = self._where.new_stream()
-        # Torch drops a pool with its last graph, so one is always kept.
-        self._anchor = self._where.new_graph()
-        with self._where.on_stream(self._stream), _without_collection():
-            self._where.begin_capture(self._anchor, None)
-            torch.zeros(1, device=self._where.handle)
-            self._anchor.capture_end()
+        self._stream: Any = None  # for capturing
+        self._anchor: Any = None  # torch drops a pool with its last graph, so one is always kept
+        self._spoilt: list[Any] = []  # torch's allocators can go on pointing at a failed graph
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -55,13 +45,23 @@ class Pool:
             self._last_stream = stream
             yield
 
-    def capture(self, work: Callable[[Callable[[], None]], None]) -> list[Any]:
+    def capture(self, work: Work) -> list[Any]:
         """The graphs of ``work(cut)``, which ends one and begins the next by calling ``cut``."""
+        if self._anchor is None:
+            self._start_afresh()
+        return self._capture(work, self._anchor.pool())
+
+    def _start_afresh(self) -> None:
+        self._stream, self._anchor = self._where.new_stream(), None
+        scratch = torch.empty(1, device=self._where.handle)
+        [self._anchor] = self._capture(lambda cut: scratch.zero_(), None)  # never replayed
+
+    def _capture(self, work: Work, pool: Any) -> list[Any]:
         graphs: list[Any] = []
 
         def begin() -> None:
             graphs.append(self._where.new_graph())
-            self._where.begin_capture(graphs[-1], self._anchor.pool())
+            self._where.begin_capture(graphs[-1], pool)
 
         def cut() -> None:
             graphs[-1].capture_end()
@@ -73,20 +73,20 @@ class Pool:
                 work(cut)
                 graphs[-1].capture_end()
             except BaseException:
-                self._recover(graphs[-1])
+                self._recover(graphs[-1], pool)
                 raise
         return graphs
 
-    def _recover(self, graph: Any) -> None:
+    def _recover(self, graph: Any, pool: Any) -> None:
         """Leave the device usable, after an error that may have spoilt the capture."""
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
             warnings.filterwarnings("ignore", ".*Graph is empty")
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
-                return
-        _broken.append(graph)
-        compat.abandon_capture(self._where.handle, self._anchor.pool())
-        self._start_afresh()  # the random generator refuses to draw until some capture ends well
+            graph.capture_end()
+            return
+        self._spoilt.append(graph)
+        if self._anchor is not None:
+            compat.abandon_capture(self._where.handle, pool)
+            self._start_afresh()  # the random generator draws again once a capture has ended well
 
 
 @contextlib.contextmanager

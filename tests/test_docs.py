@@ -9,6 +9,7 @@ import portable_fusions as pf
 from portable_fusions import device as devices
 from portable_fusions.cli import loading, pipeline
 from portable_fusions.cli.workload import Job, Workload
+from tests.support import graphs
 from tests.support.checks import calls
 from tests.support.processes import ROOT
 
@@ -34,7 +35,9 @@ def save_checkpoints(folder, device):
 
 @pytest.mark.usefixtures("unprobed")
 @pytest.mark.parametrize("page", [name for name, examples in PAGES.items() if examples])
-def test_the_examples_run_and_fuse(page, device, tmp_path):
+def test_the_examples_run_and_fuse(page, device, tmp_path, monkeypatch):
+    if page == "graphs.md" and device.type == "cpu":
+        graphs.attach(monkeypatch)
     source = "\n".join(PAGES[page])
     smaller = {'"cuda"': repr(str(device)), "4608": "8"}
     if "from_pretrained" in source:

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,10 +13,11 @@ import torch
 import transformers
 
 import portable_fusions as pf
-from portable_fusions import cli, graphs
+from portable_fusions import cli
 from portable_fusions import device as devices
 from portable_fusions.cli import timing
 from portable_fusions.models.replay import decoder
+from portable_fusions.models.replay.capture import Capture
 from tests.support.checks import assert_identical, thorough
 from tests.support.twins import CAPTURED, REPLAYED, Twins
 
@@ -70,13 +72,12 @@ def test_two_threads_get_their_own_answers(warm, device):
 
 
 def test_a_replay_that_differs_is_never_used(build, monkeypatch):
-    twins, capture = build(), graphs.Pool.capture
+    twins, start = build(), Capture._start
 
-    def first_graph_twice(pool, work):
-        made = capture(pool, work)
-        return [made[0], made[0]]
+    def negated(capture, inputs):
+        start(capture, types.SimpleNamespace(copied=[-tensor for tensor in inputs.copied]))
 
-    monkeypatch.setattr(graphs.Pool, "capture", first_graph_twice)
+    monkeypatch.setattr(Capture, "_start", negated)
     twins.check_uncaptured("a replay gave other bits", steps=2)
 
 
@@ -89,13 +90,10 @@ def test_without_graphs_the_model_runs_fused(device, unprobed, monkeypatch):
 
 
 @pytest.mark.parametrize("undo", [pf.unpatch, *thorough(pf.patch)])
-def test_unpatching_frees_every_graph_and_the_pool(undo, warm, device):
-    group = warm.model.model.forward.group
-    held = [weakref.ref(each) for each in (*group.epoch.captures.values(), *group.pools.values())]
-    del group
-    gc.collect()  # other tests' models, which share the pool
+def test_unpatching_frees_the_capture_at_once(undo, warm):
+    [held] = map(weakref.ref, warm.model.model.forward.group.epoch.captures.values())
     undo(warm.model)
-    assert [each() for each in held] == [None, None]
+    assert held() is None
     assert warm.check(steps=1) == {}
 
 
@@ -109,7 +107,34 @@ def test_memory_is_flat_while_decoding_and_returns_after_unpatch(warm):
     assert warm.check(steps=100) == {REPLAYED: 100}
     assert allocated() == before
     pf.unpatch(warm.model)
-    assert allocated() < before
+    after = allocated()
+    assert after < before
+    pf.patch(warm.model, graphs=True)
+    assert warm.check(steps=2) == {CAPTURED: 1, REPLAYED: 1}
+    pf.unpatch(warm.model)
+    assert allocated() == after
+
+
+@pytest.mark.thorough
+def test_deterministic_mode_which_fills_new_memory_is_replayed(build, monkeypatch, request):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    twins = build()
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    assert twins.check(steps=2) == {CAPTURED: 1, REPLAYED: 1}
+
+
+@pytest.mark.thorough
+def test_a_capture_that_runs_out_of_memory_is_tried_again(build, monkeypatch):
+    twins, record, errors = build(), Capture._record, [torch.OutOfMemoryError()]
+
+    def short(*arguments):
+        if errors:
+            raise errors.pop()
+        record(*arguments)
+
+    monkeypatch.setattr(Capture, "_record", short)
+    assert (twins.check(steps=2), errors) == ({CAPTURED: 1, REPLAYED: 1}, [])
 
 
 @pytest.mark.thorough

@@ -107,6 +107,18 @@ def test_a_replaced_helper_is_called(warm, monkeypatch):
     warm.check_uncaptured("other than a patched attention", steps=2)
 
 
+@pytest.mark.thorough
+def test_a_replaced_function_of_torch_is_captured_anew(warm, monkeypatch):
+    stock = torch.nn.functional.linear
+
+    def halved(x, weight, bias=None):
+        return stock(x / 2 if id(weight) in outputs else x, weight, bias)
+
+    outputs = {id(projection(model).weight) for model in (warm.model, warm.eager)}
+    monkeypatch.setattr(torch.nn.functional, "linear", halved)
+    assert warm.check(steps=2) == ANEW
+
+
 def test_modes_and_autocast(warm):
     with pf.mode("off"):
         warm.check_uncaptured("the mode is off", steps=1)

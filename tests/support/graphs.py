@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from portable_fusions import compat
+from portable_fusions import compat, graphs
 
 _capturing = threading.local()
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -55,7 +55,7 @@ class Graph(TorchDispatchMode):
         self.made += made
         if op._schema.is_mutable:
             self.steps.append(run)
-        elif made and "empty" not in op.name():
+        elif made and ("empty" not in op.name() or torch.are_deterministic_algorithms_enabled()):
             self.steps.append(lambda: [*map(torch.Tensor.copy_, made, tensors(run()))])
         return result
 
@@ -73,6 +73,7 @@ def attach(monkeypatch):
         return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
     monkeypatch.setattr(GridExecutor, "__call__", record)
+    monkeypatch.setattr(graphs, "_pools", {})
     monkeypatch.setattr(compat, "allocator", allocator)
     monkeypatch.setattr(compat, "_dispatch_modes", lambda: modes() - bool(current()))
     monkeypatch.setattr(torch.cpu, "CPUGraph", Graph, raising=False)

@@ -104,7 +104,7 @@ class Capture:
         self, pool: Pool, step: Step, inputs: Inputs, heard: list[Attended], result: Any
     ) -> None:
         self._gaps: list[_Gap] = []
-        self._graphs = pool.capture(functools.partial(self._record, step, inputs, heard))
+        _, *self._graphs = pool.capture(functools.partial(self._record, step, inputs, heard))
         self.lookups = {gap.lookup.arguments: gap.lookup for gap in self._gaps}.values()
         self._check(inputs, heard, result)
 
@@ -112,6 +112,9 @@ class Capture:
         self, step: Step, inputs: Inputs, heard: list[Attended], cut: Callable[[], None]
     ) -> None:
         self._buffers = [_like(tensor) for tensor in inputs.copied]
+        results = [_like(attended.result) for attended in heard]
+        self._buffers[0].zero_()  # a graph may not be empty
+        cut()  # this first one is dropped, since in deterministic mode it fills what it allocates
         cache = _Cache(-3)
 
         def stand_in(value: Any) -> Any:
@@ -126,7 +129,7 @@ class Capture:
                 raise Unsupported(_IRREGULAR)
             _require_fixed(args[4:], kwargs)
             cut()
-            result = _like(heard[len(self._gaps)].result)
+            result = results[len(self._gaps)]
             self._gaps.append(_Gap(cache.updates[-1], lookup, _Arguments(args, kwargs), result))
             return result, Opaque(-4)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,6 @@ class Decoder(Group):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.epoch: _Epoch | None = None
-        self.pools: dict[Device, graphs.Pool] = {}
         self.costs: dict[int, Cost] = {}  # the latest for each batch size
 
 
@@ -140,7 +139,7 @@ def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
         return _uncaptured(step, str(refusal))
     settings = modes.current(), compat.blas_settings(), compat.fp32_precision()
     form = inputs.form, settings, torch.is_inference_mode_enabled()
-    pool = group.pools.get(where) or group.pools.setdefault(where, graphs.pool_of(where))
+    pool = graphs.pool_of(where)
     with pool.turn():
         known = epoch.captures.get(form)
         if known is None and len(epoch.captures) < MOST_CAPTURES:
@@ -185,7 +184,7 @@ def _capture(
     where = device.of(step.hidden.device)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        epoch.captures[form] = Capture(pool, step, inputs, heard, result)
+        epoch.captures[form] = _with_room(where, lambda: Capture(pool, step, inputs, heard, result))
     except Exception as error:  # it is someone else's code, on arguments that it never expected
         why = f"capture failed ({type(error).__name__}: {first_line(error)})"
         epoch.captures[form] = why = str(error) if isinstance(error, Unsupported) else why
@@ -195,3 +194,14 @@ def _capture(
         group.costs[len(result)] = Cost(time.perf_counter() - start, taken)
         _count(_CAPTURED)
     return result
+
+
+def _with_room(where: Device, capture: Callable[[], Capture]) -> Capture:
+    """During a capture, the allocator cannot release what it has cached to make room."""
+    try:
+        return capture()
+    except RuntimeError as error:
+        if not device.is_out_of_memory(error):
+            raise
+    where.release_cached_memory()
+    return capture()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Watch:
         self._holders: list[Any] = []  # the container of each tensor, and its key there
         self._keys: list[Any] = []
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self._functions: set[Any] = set()
 
         seen: set[int] = set()
         for each in (decoder.config, *self._modules):
@@ -66,13 +68,23 @@ class Watch:
                 self._note(value, seen)
 
     def _note_globals(self, function: Any) -> None:
-        namespace = getattr(function, "__globals__", None)
-        for name in global_names(function.__code__) if namespace else ():
-            if namespace and (id(namespace), name) not in self._globals:
-                value = namespace.get(name)
-                self._globals[id(namespace), name] = namespace, name, value
-                if inspect.isfunction(value):
-                    self._note_globals(inspect.unwrap(value))
+        if inspect.isfunction(function) and function not in self._functions:
+            self._functions.add(function)
+            code = function.__code__
+            self._note_names(function.__globals__, global_names(code), code.co_names, set())
+
+    def _note_names(
+        self, namespace: dict[str, Any], names: Iterable[str], attributes: Any, seen: set[Any]
+    ) -> None:
+        """And what the code may reach through a module, such as ``F.linear``."""
+        for name in [name for name in names if name in namespace]:
+            value = namespace[name]
+            self._globals[id(namespace), name] = namespace, name, value
+            if inspect.ismodule(value) and value not in seen:
+                seen.add(value)
+                self._note_names(vars(value), attributes, attributes, seen)
+            elif inspect.isfunction(value) and value.__globals__ is namespace:
+                self._note_globals(inspect.unwrap(value))
 
     def _tensors(self) -> list[Any]:
         return [*map(operator.getitem, self._holders, self._keys)]
