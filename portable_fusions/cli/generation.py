@@ -41,6 +41,20 @@ class Digest(NamedTuple):
     differing_share: float
 
 
+class _PrefillTimer:
+    """A logits processor. transformers reads its signature on each step, slowly for a function."""
+
+    def __init__(self, where: Device) -> None:
+        self.seconds = 0.0
+        self._where, self._start = where, time.perf_counter()
+
+    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not self.seconds:
+            self._where.synchronize()
+            self.seconds = time.perf_counter() - self._start
+        return scores
+
+
 def prompts(model: Any, batch: int, length: int, seed: int) -> dict[str, torch.Tensor]:
     """Seeded tokens, padded on the left: each row is shorter than the one before, down to half."""
     generator = torch.Generator().manual_seed(seed)
@@ -55,21 +69,14 @@ def generate(
     model: Any, prompt: dict[str, torch.Tensor], count: int, where: Device, *, static: bool = False
 ) -> Generated:
     """Exactly this many greedy tokens, whatever the checkpoint says about sampling and stopping."""
-    marks = [time.perf_counter()]
-
-    def mark_first_logits(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if len(marks) == 1:
-            where.synchronize()
-            marks.append(time.perf_counter())
-        return scores
-
+    timer = _PrefillTimer(where)
     model.generation_config = importlib.import_module("transformers").GenerationConfig(
         max_new_tokens=count, pad_token_id=0, output_logits=True, return_dict_in_generate=True
     )
     if static:  # for which transformers compiles the decoding step
         model.generation_config.cache_implementation = "static"
-    output = model.generate(**prompt, logits_processor=[mark_first_logits])
-    return Generated(output.sequences[:, -count:], output.logits, marks[1] - marks[0])
+    output = model.generate(**prompt, logits_processor=[timer])
+    return Generated(output.sequences[:, -count:], output.logits, timer.seconds)
 
 
 def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from portable_fusions.models.forwards import Forward, Group, needs_gradients
 from portable_fusions.models.replay.capture import Capture, observe
 from portable_fusions.models.replay.steps import Inputs, Step
 from portable_fusions.models.replay.watch import Watch
+from portable_fusions.rewrite import Outcome
 from portable_fusions.spec import Decision, Unsupported, first_line
 
 NAME = "a decoding step"
 MOST_CAPTURES, MOST_ROWS = 16, 128
 _CAPTURED = Decision("graph_capture", "ran uncaptured, and a replay gave the same bits")
-_REPLAYED = Decision("graph_replay", "identical to the uncaptured step on this device")
+_REPLAY = "graph_replay"
+_REPLAYED = Decision(_REPLAY, "identical to the uncaptured step on this device")
 _CACHES = ("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")  # which copy what they keep
 
 
@@ -53,6 +56,7 @@ class _Epoch:
 class Decoder(Group):
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self.outcome = Outcome(Counter([_REPLAY]))
         self.epoch: _Epoch | None = None
         self.costs: dict[int, Cost] = {}  # the latest for each batch size
 

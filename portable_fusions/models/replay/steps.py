@@ -101,8 +101,7 @@ class Inputs:
         self.cache: Any = next((x for x in self.passed if hasattr(x, "get_seq_length")), None)
         if not all(map(_is_copyable, self.copied)):
             raise Unsupported("the hidden states or the tables are not plain, dense and aligned")
-        layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in self.copied]
-        self.form: Hashable = (*layouts, *calls, self.places.get(id(self.cache)))
+        self.form: Hashable = (*layouts(self.copied), *calls, self.places.get(id(self.cache)))
 
     def _place(self, value: Any) -> Hashable:
         if type(value) in CONSTANTS:
@@ -117,6 +116,10 @@ class Inputs:
                 self.passed.append(value)
             self.places[id(value)] = place
         return place
+
+
+def layouts(tensors: list[torch.Tensor]) -> list[Hashable]:
+    return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
 
 
 def _is_copyable(tensor: Any) -> bool:

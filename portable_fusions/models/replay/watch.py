@@ -12,6 +12,7 @@ import torch
 
 from portable_fusions import compat, dispatch
 from portable_fusions.models.forwards import Forward, forward_of, has_own_forward
+from portable_fusions.models.replay.steps import layouts
 from portable_fusions.models.stand_ins import global_names
 from portable_fusions.spec import PLAIN
 
@@ -27,47 +28,91 @@ class Watch:
     def __init__(self, decoder: Any) -> None:
         self.layers: list[torch.nn.Module] = list(decoder.layers)
         self._root, self._era = decoder.layers, dispatch.era
-        self._modules = list(self._root.modules())
-        self._kinds: list[Any] = [*map(type, self._modules)]
-        self._forwards = {kind: kind.forward for kind in self._kinds}
-        self._containers: list[Any] = []
+        modules = list(self._root.modules())
+        self._code, self._state = _Code(modules), _State([decoder.config, *modules])
+        tensors = self._state.tensors()
+        self.devices = {tensor.device for tensor in tensors}
+        self.refusal = _objection(modules, tensors)
+        self._weights = None if self.refusal else _Weights(tensors)
+
+    def holds(self, decoder: Any) -> bool:
+        is_same = decoder.layers is self._root and dispatch.era is self._era
+        if not (is_same and self._state.holds() and self._code.holds()):
+            return False
+        return self._weights is None or self._weights.hold(self._state.tensors())
+
+
+class _State:
+    """Some objects' attributes, and the contents of every container among them."""
+
+    def __init__(self, owners: list[Any]) -> None:
+        found: dict[int, Any] = {}
         self._holders: list[Any] = []  # the container of each tensor, and its key there
         self._keys: list[Any] = []
-        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
-        self._functions: set[Any] = set()
-
-        seen: set[int] = set()
-        for each in (decoder.config, *self._modules):
-            self._note(vars(each), seen)
-        for forward in self._forwards.values():
-            self._note_globals(inspect.unwrap(forward))
-        # What a leaf was recognised by reaches further, and is alike for those of one class.
-        leaves = {type(m): (m, getattr(forward_of(m), "leaf", None)) for m in self._modules}
-        self._assumptions = [(m, leaf.assumptions) for m, leaf in leaves.values() if leaf]
+        for owner in owners:
+            self._note(vars(owner), found)
+        self._empty = [each for each in found.values() if not each]  # most, and quick to check
+        self._containers = [each for each in found.values() if each]
         self._copies = [copy.copy(each) for each in self._containers]
-        tensors = self._tensors()
-        self.devices = {tensor.device for tensor in tensors}
-        self.refusal = _objection(self._modules, tensors)
-        self._addresses = [] if self.refusal else [*map(_address, tensors)]
-        self._layouts = [] if self.refusal else _layouts(tensors)
 
-    def _note(self, container: Any, seen: set[int]) -> None:
-        if id(container) in seen:
+    def _note(self, container: Any, found: dict[int, Any]) -> None:
+        if id(container) in found:
             return
-        seen.add(id(container))
-        self._containers.append(container)
-        for key, value in (
-            container.items() if isinstance(container, dict) else enumerate(container)
-        ):
+        found[id(container)] = container
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        for key, value in items:
             if isinstance(value, torch.Tensor) and not isinstance(container, set):
                 self._holders.append(container)
                 self._keys.append(key)
             elif key == "config" and hasattr(value, "__dict__"):
-                self._note(vars(value), seen)
+                self._note(vars(value), found)
             elif isinstance(value, dict | list | set) and compat.bears_on_inference(str(key)):
-                self._note(value, seen)
+                self._note(value, found)
 
-    def _note_globals(self, function: Any) -> None:
+    def tensors(self) -> list[Any]:
+        return [*map(operator.getitem, self._holders, self._keys)]
+
+    def holds(self) -> bool:
+        try:
+            return not any(self._empty) and self._containers == self._copies
+        except (RuntimeError, TypeError, ValueError):  # two different tensors were compared
+            return False
+
+
+class _Weights:
+    """Where tensors lie and how. Their values are read by each replay."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._addresses = [*map(_address, tensors)]
+        self._layouts = layouts(tensors)
+        self._are_alike = compat.likeness(*tensors)
+
+    def hold(self, tensors: list[torch.Tensor]) -> bool:
+        if [*map(_address, tensors)] != self._addresses:
+            return False
+        if not self._are_alike(*tensors):  # which is quick, but minds inference mode too
+            if layouts(tensors) != self._layouts:
+                return False
+            self._are_alike = compat.likeness(*tensors)
+        return True
+
+
+class _Code:
+    """The modules' classes, and the functions that their ``forward`` can reach by name."""
+
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        self._modules = modules
+        self._kinds: list[Any] = [*map(type, modules)]
+        self._forwards = {kind: kind.forward for kind in self._kinds}
+        self._functions: set[Any] = set()
+        self._names: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        for forward in self._forwards.values():
+            self._note_function(inspect.unwrap(forward))
+        # What a leaf was recognised by reaches further, and is alike for those of one class.
+        leaves = {type(m): (m, getattr(forward_of(m), "leaf", None)) for m in modules}
+        self._assumptions = [(m, leaf.assumptions) for m, leaf in leaves.values() if leaf]
+
+    def _note_function(self, function: Any) -> None:
         if inspect.isfunction(function) and function not in self._functions:
             self._functions.add(function)
             code = function.__code__
@@ -79,39 +124,20 @@ class Watch:
         """And what the code may reach through a module, such as ``F.linear``."""
         for name in [name for name in names if name in namespace]:
             value = namespace[name]
-            self._globals[id(namespace), name] = namespace, name, value
+            self._names[id(namespace), name] = namespace, name, value
             if inspect.ismodule(value) and value not in seen:
                 seen.add(value)
                 self._note_names(vars(value), attributes, attributes, seen)
             elif inspect.isfunction(value) and value.__globals__ is namespace:
-                self._note_globals(inspect.unwrap(value))
+                self._note_function(inspect.unwrap(value))
 
-    def _tensors(self) -> list[Any]:
-        return [*map(operator.getitem, self._holders, self._keys)]
-
-    def holds(self, decoder: Any) -> bool:
-        try:
-            is_same = (
-                decoder.layers is self._root
-                and dispatch.era is self._era
-                and self._containers == self._copies
-                and [*map(type, self._modules)] == self._kinds
-                and all(assumptions.hold(module) for module, assumptions in self._assumptions)
-                and all(kind.forward is forward for kind, forward in self._forwards.items())
-                and all(space.get(name) is value for space, name, value in self._globals.values())
-            )
-            if not is_same or not self._addresses:
-                return is_same
-            tensors = self._tensors()
-            return [*map(_address, tensors)] == self._addresses and _layouts(
-                tensors
-            ) == self._layouts
-        except (RuntimeError, TypeError, ValueError):  # two different tensors were compared
-            return False
-
-
-def _layouts(tensors: list[torch.Tensor]) -> list[Any]:
-    return [(t.shape, t.stride(), t.dtype) for t in tensors]
+    def holds(self) -> bool:
+        return (
+            [*map(type, self._modules)] == self._kinds
+            and all(kind.forward is forward for kind, forward in self._forwards.items())
+            and all(space.get(name) is value for space, name, value in self._names.values())
+            and all(assumptions.hold(module) for module, assumptions in self._assumptions)
+        )
 
 
 def _objection(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> str | None:
