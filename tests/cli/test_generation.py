@@ -40,7 +40,7 @@ def test_batches_are_padded_on_the_left():
 
 
 def test_changed_output_is_shown_and_fails(run, monkeypatch):
-    def spoil(model):
+    def spoil(model, graphs):
         model.lm_head.register_forward_hook(lambda _, args, output: -output)
         return model
 
