@@ -114,6 +114,26 @@ def language_table() -> str:
     return table([*headers, "Peak memory, MiB", "Logits that differ"], rows)
 
 
+def graphs_table() -> str:
+    run = record("llama3-8b-graphs")
+    [batch] = run["batches"]
+    eager, patched, cost = (
+        batch["eager"]["token_ms"],
+        batch["patched"]["token_ms"],
+        batch["capture"],
+    )
+    row = [
+        f"`{run['model']}`",
+        card(run),
+        f"{eager:.1f} / {patched:.1f} ({eager / patched:.2f})",
+        f"{run['weights_ms']:.1f}",
+        f"{cost['seconds']:.2f} s, {cost['device_bytes'] / 2**20:,.0f} MiB",
+        f"{batch['patched']['differing_share']:.0%}",
+    ]
+    headers = ["Preset", "Card", "Each later token, ms", "Streaming the weights, ms"]
+    return table([*headers, "Capture and check", "Logits that differ"], [row])
+
+
 def linear_table() -> str:
     rows = []
     for weight, group in itertools.groupby(record("linear")["ops"], lambda row: row["weight"]):
@@ -178,7 +198,7 @@ def scaling_table() -> str:
 
 
 def with_tables(page: str) -> str:
-    models = (klein_table, others_table, floor_table, language_table)
+    models = (klein_table, others_table, floor_table, language_table, graphs_table)
     for make in (*models, linear_table, ops_table, memory_table, scaling_table):
         name = make.__name__.removesuffix("_table")
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{make()}\n", page)

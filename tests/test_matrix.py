@@ -38,6 +38,7 @@ def test_the_workflows_and_the_docs_name_every_cell():
     assert cells <= set(re.findall("`(.*?)`", (ROOT / "docs/ci.md").read_text(encoding="utf-8")))
 
 
+@pytest.mark.thorough
 def test_the_suite_fails_without_the_vendors_gpu(monkeypatch):
     monkeypatch.setenv("TEST_ON", "a vendor")
     line = [sys.executable, "-m", "pytest", "--collect-only", "tests/test_layout.py"]

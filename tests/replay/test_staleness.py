@@ -51,6 +51,7 @@ def test_a_change_to_the_layers_is_captured_anew(change, warm):
     assert warm.check(steps=2) == ANEW
 
 
+@pytest.mark.thorough
 def test_weights_that_are_written_in_place_are_simply_read(warm):
     warm.change(lambda model: projection(model).weight.data.mul_(2))
     assert warm.check(steps=1) == {REPLAYED: 1}

@@ -74,6 +74,7 @@ def test_dora_in_a_language_model(llama):
     llama.check_all_fused()
 
 
+@pytest.mark.thorough
 def test_dora_keeps_at_least_the_leaves_fused_and_can_be_unloaded(flux):
     """Dynamo traces it in torch 2.11, and not in 2.13."""
     flux.change(add(use_dora=True))
