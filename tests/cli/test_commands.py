@@ -143,6 +143,7 @@ def test_bench_fails_when_a_fused_result_differs(run, monkeypatch):
 
 
 @pytest.mark.usefixtures("short_bench", "device")
+@pytest.mark.thorough
 def test_bench_takes_each_weight_at_each_row_count(run):
     sizes = ("--weights", "128x64", "--rows", "1", "2")
     rows = run("bench", "linear_swiglu", *sizes, "--no-peers", "--rounds=1", "--json")["ops"]

@@ -73,6 +73,7 @@ def test_one_token_is_prefill_alone(run):
     assert "per token" not in run(*argv)
 
 
+@pytest.mark.thorough
 def test_approximate_shows_its_error(run, device, checks, monkeypatch):
     if device.type != "cpu":
         pytest.skip("needs the simulated BLAS")

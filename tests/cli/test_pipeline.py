@@ -28,6 +28,7 @@ def test_prompt_to_png_with_a_lora(run, tmp_path):
         assert len(image.getcolors(32 * 32)) > 100
 
 
+@pytest.mark.thorough
 def test_the_image_follows_the_prompt_the_seed_and_the_lora(run):
     def digest(*options):
         return run("compare", "--json", *options, *ON_CPU)["images"]["eager"]["sha256"]

@@ -160,6 +160,7 @@ def test_deleting_a_model_frees_its_blocks_at_once(eager):
     assert block() is None
 
 
+@pytest.mark.thorough
 def test_traces_and_plans_keep_no_tensor_alive(eager, inputs):
     model = pf.patch(copy.deepcopy(eager))
     model(**inputs())
@@ -204,6 +205,7 @@ def test_a_diffusers_hook_on_a_block_survives_patch_and_unpatch(eager, inputs):
     assert ((before.forward, after.forward), counts(None)) == (hooks, fused)
 
 
+@pytest.mark.thorough
 def test_a_block_under_an_unknown_wrapper_is_left_alone(eager, inputs):
     model = copy.deepcopy(eager)
     block = model.single_transformer_blocks[0]
@@ -213,6 +215,7 @@ def test_a_block_under_an_unknown_wrapper_is_left_alone(eager, inputs):
     assert "1 not patched" in str(pf.report(model))
 
 
+@pytest.mark.thorough
 def test_saved_files_are_those_of_the_unpatched_model(model, eager, inputs, tmp_path):
     model(**inputs())
     saved = []
@@ -251,6 +254,7 @@ def test_training_runs_the_original_code(checkpointing, model, eager, inputs, tr
     assert not traces
 
 
+@pytest.mark.thorough
 def test_autocast(model, eager, inputs, device):
     call = inputs()
     model(**call)
@@ -339,7 +343,7 @@ class Noisy(torch.nn.SiLU):
     [
         (Shifty, "other bits"),
         (Counting, "writes to its inputs"),
-        (Noisy, f"{3 * (SITES - 2)} fused calls, 0 eager"),
+        pytest.param(Noisy, f"{3 * (SITES - 2)} fused calls, 0 eager", marks=pytest.mark.thorough),
     ],
 )
 def test_a_trace_is_checked_without_repeating_its_effects(kind, reported, eager, inputs, device):
@@ -406,6 +410,7 @@ def test_bad_input_gets_eagers_error_and_costs_nothing_later(model, eager, input
         assert_same(model, eager, call)
 
 
+@pytest.mark.thorough
 def test_an_error_inside_a_graph_is_the_users(model, inputs, use_ladders):
     model(**inputs())
     use_ladders()
@@ -413,7 +418,7 @@ def test_an_error_inside_a_graph_is_the_users(model, inputs, use_ladders):
         model(**inputs())
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["model", "blocks"])
+@pytest.mark.parametrize("whole", [*thorough(True), False], ids=["model", "blocks"])
 def test_under_torch_compile_a_patched_model_is_the_original(whole, model, eager, inputs):
     call, graphs = inputs(), {model: [], eager: []}
     for each, made in graphs.items():

@@ -140,6 +140,7 @@ def test_a_cache_of_blocks_leaves_them_rewritten(cache, device, unprobed, order)
 
 
 @pytest.mark.parametrize("cache", ATTENTION_CACHES)
+@pytest.mark.thorough
 def test_a_cache_of_attention_leaves_that_rewritten_and_can_be_taken_off(cache, flux):
     before = [set(vars(module)) for module in flux.model.transformer_blocks[0].ff.modules()]
     flux.patch()
@@ -203,6 +204,7 @@ def test_every_hook_fires_once(flux):
     assert (flux.fused["rms_norm_rope"], flux.fused["packed_swiglu"]) == (4 + 2, 1 + 1)
 
 
+@pytest.mark.thorough
 def test_a_copy_and_unpatch_take_the_parts_along(flux):
     before = [set(vars(module)) for module in flux.model.modules()]
     flux.patch()

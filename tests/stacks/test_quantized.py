@@ -5,6 +5,7 @@ import pytest
 quantization = pytest.importorskip("torchao.quantization")
 
 
+@pytest.mark.thorough
 def test_int8_weights(either, order):
     order(either, lambda model: quantization.quantize_(model, quantization.Int8WeightOnlyConfig()))
     for _ in range(2):
