@@ -12,6 +12,11 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def are_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """In shape, dtype and bits."""
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and not count_differences(a, b)
+
+
 def count_differences(a: torch.Tensor, b: torch.Tensor) -> int:
     """How many elements differ between two tensors of one shape and dtype."""
     return int(_count(a, b))

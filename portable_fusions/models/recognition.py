@@ -275,8 +275,7 @@ def _gives_bits_of(op: Op, code: Code, scalars: Scalars = ()) -> bool:
             tensors, _ = op.example(Probes(dtype).heavy_tailed, 4, 64)
             expected, result = op.expected(tensors, scalars), code(refuse, *tensors)
             for ours, its in zip(expected, result if op.results > 1 else [result], strict=True):
-                is_alike = (ours.shape, ours.dtype) == (its.shape, its.dtype)
-                if not is_alike or bits.count_differences(ours, its):
+                if not bits.are_identical(ours, its):
                     return False
         return True
     return False

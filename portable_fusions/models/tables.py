@@ -103,6 +103,5 @@ def _probe(ids: torch.Tensor) -> torch.Tensor:
 
 def _agree(ours: Sequence[torch.Tensor], its: Any) -> bool:
     return type(its) is tuple and all(
-        (a.shape, a.dtype) == (b.shape, b.dtype) and not bits.count_differences(a, b)
-        for a, b in zip(ours, its, strict=True)
+        bits.are_identical(a, b) for a, b in zip(ours, its, strict=True)
     )

@@ -105,7 +105,7 @@ class Capture:
     ) -> None:
         self._gaps: list[_Gap] = []
         _, *self._graphs = pool.capture(functools.partial(self._record, step, inputs, heard))
-        self.lookups = {gap.lookup.arguments: gap.lookup for gap in self._gaps}.values()
+        self._lookups = {gap.lookup.arguments: gap.lookup for gap in self._gaps}
         self._check(inputs, heard, result)
 
     def _record(
@@ -155,10 +155,13 @@ class Capture:
             buffer.copy_(tensor)
         self._graphs[0].replay()
 
-    def replay(self, inputs: Inputs) -> Any:
+    def attention_functions(self) -> dict[Any, Any]:
+        """What each of its layers' lookups gives now."""
+        return {key: lookup.function() for key, lookup in self._lookups.items()}
+
+    def replay(self, inputs: Inputs, attend: dict[Any, Any]) -> Any:
         self._start(inputs)
         update = inputs.cache.update
-        attend = {lookup.arguments: lookup.function() for lookup in self.lookups}
         values = [*inputs.passed, None, None]
         for gap, graph in zip(self._gaps, self._graphs[1:], strict=True):
             values[-2:] = gap.update.give_to(update, values)
@@ -182,5 +185,5 @@ def _require_fixed(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
 
 def _require_same(replayed: Sequence[Any], expected: Sequence[Any]) -> None:
     for ours, its in zip(replayed, expected, strict=True):
-        if (ours.shape, ours.dtype) != (its.shape, its.dtype) or bits.count_differences(ours, its):
+        if not bits.are_identical(ours, its):
             raise Unsupported("a replay gave other bits than the uncaptured step")

@@ -13,7 +13,7 @@ import torch
 
 from portable_fusions import compat, device, dispatch, graphs, ledger, modes
 from portable_fusions.device import Device
-from portable_fusions.models.forwards import Forward, Group, needs_gradients
+from portable_fusions.models.forwards import Forward, Group, hooks_in, needs_gradients
 from portable_fusions.models.replay.capture import Capture, observe
 from portable_fusions.models.replay.steps import Inputs, Step
 from portable_fusions.models.replay.watch import Watch
@@ -104,8 +104,8 @@ def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> s
         return "another graph is being captured"
     if compat.is_autocasting(where.handle.type):
         return "autocast is on"
-    if compat.has_global_forward_hooks():
-        return "a global module hook is registered"
+    if reason := hooks_in([]):  # a global one; the watch sees the layers' own
+        return reason
     for options in (kwargs, vars(module.config)):
         if any(key.lstrip("_").startswith("output_") and options[key] for key in options):
             return "hidden states or attention weights are asked for"
@@ -149,9 +149,10 @@ def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
         if known is None and len(epoch.captures) < MOST_CAPTURES:
             return _capture(group, epoch, form, pool, step, inputs)
         if isinstance(known, Capture):
-            if all(_is_stock(lookup.function()) for lookup in known.lookups):
+            attend = known.attention_functions()
+            if all(map(_is_stock, attend.values())):
                 _count(_REPLAYED)
-                return known.replay(inputs)
+                return known.replay(inputs, attend)
             known = "its attention function is not transformers' own, and might keep a buffer"
     return _uncaptured(step, known or f"it has {MOST_CAPTURES} captures already")
 
@@ -176,8 +177,8 @@ def _place(inputs: Inputs, epoch: _Epoch) -> Device:
         raise Unsupported("its cache is empty")
     if {tensor.device for tensor in inputs.copied} != epoch.watch.devices:
         raise Unsupported("its input is not on the device of its layers")
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.copied):
-        raise Unsupported("gradients are needed: call it under torch.no_grad()")
+    if reason := needs_gradients(epoch.watch.layers[0], inputs.copied):
+        raise Unsupported(reason)
     return device.of(hidden.device)
 
 
