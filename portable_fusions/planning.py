@@ -79,7 +79,7 @@ def describe(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | Non
     shape = op.shape(*(view.shape for view in inputs))
     if not shape or 0 in shape:
         raise Unsupported("the result is empty or a scalar")
-    if op.for_each:
+    if op.own_shapes:
         return _as_eager_lays_out(op, tensors, scalars, inputs)
     if out is not None:
         result = layout.view_of(out)

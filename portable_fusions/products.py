@@ -6,7 +6,6 @@ not say. So the order is found by trying, and finding none is no fault.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions import compat, gate, modes
+from portable_fusions import bits, compat, gate, modes
 from portable_fusions.device import Device
 from portable_fusions.gate import Trial
 from portable_fusions.kernels.launcher import Runner
@@ -33,7 +32,7 @@ _REFERENCE_BYTES = 2**25  # of fp64 weights at a time
 class Finding(NamedTuple):
     """``error`` is None for identical bits, and otherwise the kernel's and eager's."""
 
-    slices: int
+    slices: tuple[int, ...]
     error: tuple[float, float] | None
     speedup: float
 
@@ -46,7 +45,10 @@ def admit(trial: Trial) -> tuple[Launch, Decision]:
     found: Finding = gate.admit(dataclasses.replace(trial, settings=settings), _examine)
     launch, speed = trial.replanned(slices=found.slices).launch, f"{found.speedup:.2f}x its speed"
     if found.error is None:
-        split = f", summing K in {found.slices} slices as the BLAS does" if found.slices > 1 else ""
+        counts = " and ".join(map(str, dict.fromkeys(found.slices)))
+        split = f", summing K in {counts} slices as the BLAS does" * any(
+            n > 1 for n in found.slices
+        )
         return launch, Decision(trial.kernel.name, f"{gate.VERIFIED}{split}, at {speed}")
     ours, eagers = found.error
     reason = f"approximate: error {ours:.1e} against fp64, where eager has {eagers:.1e}, at {speed}"
@@ -76,12 +78,16 @@ def _examine(trial: Trial) -> Finding:
 
 def mirroring(trial: Trial) -> Trial | None:
     """The trial with K sliced as the BLAS slices it, going by the op's first probe, or None."""
-    probe = next(gate.probes(trial))
-    orders = {probe.replanned(slices=n).launch.numbers: n for n in range(_MOST_SLICES, 0, -1)}
+    probe, results = next(gate.probes(trial)), trial.op.results
+    candidates = {n: probe.replanned(slices=(n,) * results) for n in range(_MOST_SLICES, 0, -1)}
+    orders = {candidate.launch.numbers: n for n, candidate in candidates.items()}
+    found: dict[int, int] = {}  # for each result
     for slices in sorted(orders.values()):
-        with contextlib.suppress(gate.Mismatch):
-            gate.compare(probe.replanned(slices=slices), "probe")
-            return trial.replanned(slices=slices)
+        for position, pair in enumerate(gate.outputs(candidates[slices])):
+            if not bits.count_differences(*pair):
+                found.setdefault(position, slices)
+        if len(found) == results:
+            return trial.replanned(slices=tuple(found[position] for position in range(results)))
     return None
 
 
@@ -92,7 +98,7 @@ def bounded_error(trial: Trial) -> tuple[float, float]:
     """
     worst, epsilon = (0.0, 0.0), torch.finfo(trial.call.out.dtype).eps
     for each in itertools.chain(itertools.islice(gate.probes(trial), 1, None), [trial]):
-        [(result, expected)] = gate.outputs(each)
+        result, expected = (torch.cat(parts, -1) for parts in zip(*gate.outputs(each), strict=True))
         exact = _in_fp64(each)
         result, expected = result.to(exact.device), expected.to(exact.device)
         finite = exact.isfinite() & expected.isfinite()
@@ -105,15 +111,17 @@ def bounded_error(trial: Trial) -> tuple[float, float]:
 
 
 def _in_fp64(trial: Trial) -> torch.Tensor:
+    """The results side by side."""
     x, *weights = (each if trial.device.has_fp64 else each.cpu() for each in trial.tensors)
     columns, depth = trial.call.out.shape[-1], x.shape[-1]
-    step = max(1, _REFERENCE_BYTES // (16 * depth))
-    stacks = [weight.view(-1, columns, depth).split(step, 1) for weight in weights]  # packed: two
-    results = [
-        trial.op.eager(x.double(), *(part.double().flatten(0, 1) for part in parts))
+    count = -(-16 * depth * columns // _REFERENCE_BYTES)
+    stacked = 2 if len(weights) == 1 else 1  # a packed weight holds two
+    stacks = [weight.view(stacked, -1, depth).tensor_split(count, 1) for weight in weights]
+    pieces = [
+        trial.op.expected((x.double(), *(part.double().flatten(0, 1) for part in parts)), ())
         for parts in zip(*stacks, strict=True)
     ]
-    return torch.cat(results, -1)
+    return torch.cat([piece for result in zip(*pieces, strict=True) for piece in result], -1)
 
 
 def measure_speedup(where: Device, eager: Callable[[], Any], fused: Callable[[], Any]) -> float:

@@ -70,14 +70,14 @@ class View(NamedTuple):
 class Call:
     """All that a kernel needs to know to plan a call: no tensors, no data.
 
-    ``others`` are the results after the first. ``slices`` is the number of parts of K that a matrix
-    product is to sum apart. A probe names the call that it ``stands_for``.
+    ``others`` are the results after the first. ``slices`` is, for each result of a matrix product,
+    the number of parts of K to sum apart. A probe names the call that it ``stands_for``.
     """
 
     out: View
     inputs: tuple[View, ...]
     others: tuple[View, ...] = ()
-    slices: int = 1
+    slices: tuple[int, ...] = ()
     stands_for: Call | None = None
 
     @property
@@ -152,8 +152,8 @@ class Op:
 
     Operands have the first one's dtype, unless ``own_dtypes`` lists others for their position. An
     op with several ``results`` returns a tuple. One that only joins other ops has ``apart``, which
-    runs those where it has no kernel itself. One that is ``for_each`` operand gives each result the
-    shape of the operand at its position.
+    runs those where it has no kernel itself. Where results differ in shape, ``own_shapes`` gives
+    them from the tensors'.
 
     Where a launch has ``facts``, ``refit(probe, live, *facts)`` cuts or repeats a probe's tensors
     to shapes that eager sums as it does the live ones. Plans of an op that ``uses_blas`` follow
@@ -170,7 +170,7 @@ class Op:
     own_dtypes: Mapping[int, tuple[torch.dtype, ...]] = field(default_factory=dict)
     results: int = 1
     apart: Callable[..., Any] | None = None
-    for_each: bool = False
+    own_shapes: Callable[..., tuple[Shape, ...]] | None = None
     refit: Callable[..., Iterator[Tensors]] | None = None
     uses_blas: bool = False
     own_shard: Literal["elements", "rows"] | None = None
@@ -178,7 +178,7 @@ class Op:
     def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
         """Each result's shape."""
         first = self.shape(*operands)
-        return operands[: self.results] if self.for_each else (first,) * self.results
+        return self.own_shapes(*operands) if self.own_shapes else (first,) * self.results
 
     def takes(self, dtypes: Sequence[torch.dtype]) -> bool:
         """Whether kernels take operands of these dtypes, which the result's may follow."""

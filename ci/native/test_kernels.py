@@ -18,9 +18,10 @@ ROUNDINGS = {
     1: [
         *("layer_norm_modulate_fp32", "gated_residual_fp32", "gelu_tanh", "rms_norm"),
         *("gemma_rms_norm", "rope", "strided_rope", "complex_rope", "rms_norm_rope.two_pass"),
+        *("linear_qkv", "residual_gemma_rms_norm"),
     ],
-    # Three, but a compiler may merge the code for queries with that for keys.
-    1.5: ["half_rope", "partial_half_rope"],
+    # The rotations have three, but a compiler may merge the code for queries with that for keys.
+    1.5: ["half_rope", "partial_half_rope", "residual_llama_rms_norm"],
     2: [
         *("swiglu", "packed_swiglu", "geglu", "gated_residual", "rms_norm_rope"),
         *("cast_rms_norm", "llama_rms_norm", "linear_swiglu.after_blas"),

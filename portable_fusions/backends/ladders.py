@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from portable_fusions.kernels import half_rope, heads, layer_norm, linear, pointwise
+from portable_fusions.kernels import half_rope, heads, layer_norm, linear, pointwise, residual_norm
 from portable_fusions.kernels.common import Tuning
 from portable_fusions.kernels.orders import MeanOrder, NormOrder
 from portable_fusions.spec import Kernel
@@ -56,7 +56,11 @@ class Profile:
 def build(profile: Profile) -> dict[str, tuple[Kernel, ...]]:
     """Each op's kernels, fastest first. A kernel's name begins with its op's."""
     result: dict[str, tuple[Kernel, ...]] = {}
-    for kernel in (*_one_pass(profile), *_activations(profile), *_portable(profile.tuning)):
+    for kernel in (
+        *_one_pass(profile),
+        *_activations_and_products(profile),
+        *_portable(profile.tuning),
+    ):
         op = kernel.rung.partition(".")[0]
         result[op] = (*result.get(op, ()), kernel)
     return {op: _with_rivals_marked(ladder) for op, ladder in result.items()}
@@ -76,9 +80,14 @@ def _one_pass(profile: Profile) -> Iterator[Kernel]:
             yield heads.one_pass(op, tuning, "fused", turn, order)
     for op, steps in _SPELLED_RMS_NORMS.items():
         yield from (heads.one_pass(op, tuning, *steps, order) for order in profile.means)
+    for op, norm in {
+        "residual_llama_rms_norm": "cast",
+        "residual_gemma_rms_norm": "offset",
+    }.items():
+        yield from (residual_norm.one_pass(op, tuning, norm, order) for order in profile.means)
 
 
-def _activations(profile: Profile) -> Iterator[Kernel]:
+def _activations_and_products(profile: Profile) -> Iterator[Kernel]:
     tuning, tilings = profile.tuning, profile.tilings
 
     def candidates(make: Callable[[str], Kernel], act: str) -> Iterator[Kernel]:
@@ -95,6 +104,7 @@ def _activations(profile: Profile) -> Iterator[Kernel]:
         source, act = _ACTIVATIONS[then]
         yield from candidates(partial(linear.one_launch, op, tuning, tilings), act)
         yield from candidates(partial(linear.after_blas, op, source, tuning), act)
+    yield linear.three_products("linear_qkv", tuning, tilings)
 
 
 def _portable(tuning: Tuning) -> tuple[Kernel, ...]:

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=whole_number(1), default=15, help="timed rounds (15)")
     add("--no-peers", action="store_true", help="leave out Inductor and Liger-Kernel")
     add = parser.add_argument_group("linear_swiglu and its kin").add_argument
-    add("--weights", type=_matrix, nargs="+", metavar="NxK", help="(three times the width, by it)")
+    add("--weights", type=_matrix, nargs="+", metavar="NxK", help="(an MLP's: 3 x width, by width)")
     add("--rows", type=whole_number(1), nargs="+", metavar="N", help="(8, or --tokens if fewer)")
 
 
@@ -77,11 +77,13 @@ def _examples(op: Op, arguments: argparse.Namespace) -> list[Example]:
         return [lambda make, tiny: op.example(make, 1 if tiny else tokens, width)]
 
     def product(rows: int, weight: tuple[int, int], make: Any, tiny: bool) -> Arguments:
+        if op is linear.LINEAR_QKV:
+            return linear.qkv_example(make, rows, *weight), ()
         return linear.example(op is linear.PACKED_LINEAR_SWIGLU, make, rows, *weight), ()
 
     return [
         functools.partial(product, rows, weight)
-        for weight in arguments.weights or [(3 * width, width)]
+        for weight in arguments.weights or [(width * (1 if op.own_shapes else 3), width)]
         for rows in arguments.rows or [min(tokens, 8)]
     ]
 

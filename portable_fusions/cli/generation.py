@@ -207,6 +207,9 @@ def show(document: dict[str, Any], console: Console) -> None:
         if cost := batch["capture"]:
             memory = f" and {cost['device_bytes'] / 2**20:,.0f} MiB" if cost["device_bytes"] else ""
             console.print(f"Capture and its check took {cost['seconds']:.2f} s{memory}")
+            console.print(
+                f"Compiling and verifying its kernels took {cost['kernel_seconds']:.2f} s"
+            )
         for label in filter(batch.get, _CONTENDERS):
             run = batch[label]
             console.print(f"{label:10}{', '.join(_facts(run))}")

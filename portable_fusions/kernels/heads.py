@@ -81,6 +81,24 @@ def rotated(
     return tl.reshape(tl.join(real, imaginary), tile.shape)
 
 
+@triton.jit
+def scaled(
+    tile: tl.tensor, rstd: tl.tensor, weights: tl.tensor,
+    DTYPE: tl.constexpr, NORM: tl.constexpr, GUARD: tl.constexpr,
+) -> tl.tensor:
+    """NORM says which of these it is:
+
+    fused:  r((x * rstd) * weight)
+    cast:   r(r(x * rstd) * weight)
+    offset: r((x * rstd) * (1 + weight))
+    """
+    if NORM == "cast":
+        tile = rounded(tile * rstd, DTYPE, GUARD) * weights
+    else:
+        tile = (rstd * tile) * (1.0 + weights if NORM == "offset" else weights)
+    return rounded(tile, DTYPE, GUARD)
+
+
 @entry_point
 def norm_and_turn(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor,
@@ -95,12 +113,7 @@ def norm_and_turn(
     THREADS: tl.constexpr, ACROSS: tl.constexpr, PAIRED: tl.constexpr, FOURS: tl.constexpr,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
-    """r(rotated(y)), or y with no TURN, where NORM says what y is:
-
-    none:   x
-    fused:  r((x * rstd) * weight)
-    cast:   r(r(x * rstd) * weight)
-    offset: r((x * rstd) * (1 + weight))
+    """r(rotated(y)), or y with no TURN, where y is scaled(x), or x with no NORM.
 
     SUM says what rstd is. With ``record`` it is written to ``rstds``, for the gate.
 
@@ -122,17 +135,13 @@ def norm_and_turn(
         if SUM == "given":
             rstd = tl.load(rstds + line)[:, None]
         elif SUM == "mean":
-            squares = as_mean(tile, x, WIDTH, GUARD, THREADS, ACROSS, PAIRED, FOURS)
+            squares = as_mean(tile, (x,), WIDTH, GUARD, THREADS, ACROSS, PAIRED, FOURS)
             rstd = rsqrt(times(squares, factor, GUARD) + eps)
         elif WIDTH == PADDED:
             rstd = rsqrt(times(as_fused_norm(tile, ACROSS, SUM == "fma"), 1.0 / WIDTH, GUARD) + eps)
         else:
             rstd = rsqrt(tl.div_rn(as_fused_norm(tile, ACROSS, SUM == "fma"), WIDTH * 1.0) + eps)
-        if NORM == "cast":
-            tile = rounded(tile * rstd, DTYPE, GUARD) * weights
-        else:
-            tile = (rstd * tile) * (1.0 + weights if NORM == "offset" else weights)
-        tile = rounded(tile, DTYPE, GUARD)
+        tile = scaled(tile, rstd, weights, DTYPE, NORM, GUARD)
     if TURN != "none":
         cos = seek(cos, cos_batch, cos_row, (batch, row, head * cos_head), VECTOR)
         sin = seek(sin, sin_batch, sin_row, (batch, row, head * sin_head), VECTOR)
@@ -145,6 +154,15 @@ def norm_and_turn(
 # fmt: on
 
 
+def tile_for(width: int, tuning: Tuning, *, is_mean: bool) -> tuple[int, int, int]:
+    """A program's padded width, its rows and its warps."""
+    if width > WIDEST_ROW:
+        raise Unsupported(f"width {width} is above {WIDEST_ROW}")
+    padded, elements = max(4, triton.next_power_of_2(width)), 8 * tuning.block * tuning.depth
+    block = 1 if is_mean and width > NARROW.value else max(1, elements // padded)
+    return padded, block, tuning.warps * max(1, padded // elements)
+
+
 def _planner(
     tuning: Tuning, norm: str, turn: str, *, is_mean: bool = False
 ) -> Callable[[Call], Launch]:
@@ -153,13 +171,7 @@ def _planner(
     def plan(call: Call) -> Launch:
         x, weight, cos, sin = _operands(call.inputs, norm, turn)
         rows = as_rows(call.out, (x, cos, sin, weight), depth=3)
-        if rows.width > WIDEST_ROW:
-            raise Unsupported(f"width {rows.width} is above {WIDEST_ROW}")
-        padded = max(4, triton.next_power_of_2(rows.width))
-        elements = 8 * tuning.block * tuning.depth
-        block = max(1, elements // padded)
-        if is_mean and rows.width > NARROW.value:
-            block = 1
+        padded, block, warps = tile_for(rows.width, tuning, is_mean=is_mean)
         return Launch(
             norm_and_turn,
             programs=-(-rows.count // block),
@@ -169,7 +181,7 @@ def _planner(
                 **{"SUM": "given", **dict.fromkeys(_TREE, 0)},
                 **{**tuning.constants(rows.vector), "BLOCK": block},
             },
-            options=tuning.options(tuning.warps * max(1, padded // elements)),
+            options=tuning.options(warps),
         )
 
     return plan
@@ -204,7 +216,9 @@ def one_pass(op: str, tuning: Tuning, norm: str, turn: str, order: NormOrder | M
             check_groups_of_four(x.shape[-1], WIDEST_ROW, x=x, weight=weight)
             if len(x.shape) > 3 and x.strides[1] == 1:
                 raise Unsupported("eager takes x for channels-last, and sums it in another order")
-        summing, facts = _as_mean(order, x) if isinstance(order, MeanOrder) else _as_norm(order, x)
+        summing, facts = (
+            summed_as_mean(order, x) if isinstance(order, MeanOrder) else _as_norm(order, x)
+        )
         launch = plan_launch(call)
         factor = factor_of_mean(math.prod(x.shape[:-1]), x.shape[-1])
 
@@ -214,15 +228,18 @@ def one_pass(op: str, tuning: Tuning, norm: str, turn: str, order: NormOrder | M
         constants = {**launch.constants, **summing}
         return dataclasses.replace(launch, constants=constants, prepare=prepare, facts=facts)
 
-    def recording(launch: Launch, statistics: torch.Tensor) -> Launch:
-        def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
-            assert launch.prepare is not None
-            tensors, scalars = launch.prepare(tensors, scalars)
-            return (*tensors[:-1], statistics), (*scalars[:-1], 1)
-
-        return dataclasses.replace(launch, prepare=prepare)
-
     return Kernel(f"{op}.one_pass:{order.name}".rstrip(":"), plan, recording)
+
+
+def recording(launch: Launch, statistics: torch.Tensor) -> Launch:
+    """For a kernel whose last tensor is ``rstds``, and whose last scalar is ``record``."""
+
+    def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
+        assert launch.prepare is not None
+        tensors, scalars = launch.prepare(tensors, scalars)
+        return (*tensors[:-1], statistics), (*scalars[:-1], 1)
+
+    return dataclasses.replace(launch, prepare=prepare)
 
 
 def _as_norm(order: NormOrder, x: View) -> Summing:
@@ -233,7 +250,7 @@ def _as_norm(order: NormOrder, x: View) -> Summing:
     return {"SUM": "rounded" if order.rounds_squares else "fma", "ACROSS": order.lanes}, facts
 
 
-def _as_mean(order: MeanOrder, x: View) -> Summing:
+def summed_as_mean(order: MeanOrder, x: View) -> Summing:
     *outer, width = x.shape
     check_groups_of_four(width, WIDEST_ROW)
     if any(n > 1 and step == 1 for n, step in zip(outer, x.strides, strict=False)):

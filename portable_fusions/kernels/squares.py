@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from portable_fusions.kernels.common import times
+from portable_fusions.kernels.common import rounded, times
 from portable_fusions.kernels.rowwise import add_product, quarters
 
 NARROW = tl.constexpr(256)
@@ -38,12 +38,13 @@ def as_fused_norm(tile: tl.tensor, LANES: tl.constexpr, FMA: tl.constexpr) -> tl
 # fmt: off
 @triton.jit
 def as_mean(
-    tile: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, GUARD: tl.constexpr,
+    tile: tl.tensor, terms: tl.tuple, WIDTH: tl.constexpr, GUARD: tl.constexpr,
     THREADS: tl.constexpr, ACROSS: tl.constexpr, PAIRED: tl.constexpr, FOURS: tl.constexpr,
 ) -> tl.tensor:
     """The sum of the rounded squares, as an ``orders.Tree`` says.
 
-    A row above NARROW must be the tile's only one. Threads read it again at ``x``, from the cache.
+    A row above NARROW must be the tile's only one. Threads read it again from the cache: it is
+    at the one pointer in ``terms``, or is the rounded sum of what is at the two.
     """
     STRIDE: tl.constexpr = THREADS * (4 if FOURS else 1)
     STEPS: tl.constexpr = tile.shape[1] // STRIDE
@@ -57,7 +58,10 @@ def as_mean(
     else:
         for step in range((WIDTH + STRIDE - 1) // STRIDE):
             at = step * STRIDE + tl.arange(0, STRIDE)[None, :]
-            values = tl.load(x + at, at < WIDTH, other=0.0).to(tl.float32)
+            values = tl.load(terms[0] + at, at < WIDTH, other=0.0).to(tl.float32)
+            if len(terms) == 2:
+                values += tl.load(terms[1] + at, at < WIDTH, other=0.0).to(tl.float32)
+                values = rounded(values, terms[0].dtype.element_ty, GUARD)
             totals += times(values, values, GUARD)
     if FOURS:
         a, b, c, d = quarters(totals)

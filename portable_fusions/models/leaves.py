@@ -51,7 +51,7 @@ class Leaf:
 
     def __init__(self, module: torch.nn.Module, group: Leaves, role: str) -> None:
         self.assumptions = Assumptions(module)
-        found = recognise(module, self.assumptions)
+        found = self.found = recognise(module, self.assumptions)
         self.takes_any_arguments = isinstance(found, Rotary)
         self.fused: Callable[..., Any] | None = None
         site = functools.partial(group.site, role)
@@ -126,7 +126,7 @@ def _gated_mlp(found: GatedMLP, site: Site) -> Callable[..., Any]:
 
     def forward(module: torch.nn.Module, x: torch.Tensor) -> Any:
         projections = [getattr(module, name) for name in found.projections]
-        if weights := _is_decoding(x) and _plain_weights(projections):
+        if weights := _is_decoding(x) and plain_weights(projections):
             product = project_and_activate((x, *weights), ())
         else:
             step = -1 if found.calls_up_first else 1  # dropout in an adapter shows the order
@@ -141,7 +141,7 @@ def _is_decoding(x: torch.Tensor) -> bool:
     return has_few_rows and x.dtype in HALF_DTYPES and not compat.is_autocasting(x.device.type)
 
 
-def _plain_weights(projections: list[Any]) -> list[torch.Tensor] | None:
+def plain_weights(projections: list[Any]) -> list[torch.Tensor] | None:
     """Their weights, if calling them does nothing but multiply by those."""
     if any(type(each) is not torch.nn.Linear for each in projections) or hooks_in(projections):
         return None

@@ -52,6 +52,9 @@ OPS = (
     swiglu.GEGLU,
     linear.PACKED_LINEAR_SWIGLU,
     linear.LINEAR_GEGLU,
+    linear.LINEAR_QKV,
+    rms_norm.RESIDUAL_LLAMA_RMS_NORM,
+    rms_norm.RESIDUAL_GEMMA_RMS_NORM,
 )
 
 

@@ -78,7 +78,7 @@ def _rotation(name: str, *, partial: bool) -> Op:
         probes=_probes,
         example=functools.partial(_example, partial),
         results=2,
-        for_each=True,
+        own_shapes=lambda q, k, *tables: (q, k),
         refit=_refit,
     )
 

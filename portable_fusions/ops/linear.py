@@ -1,4 +1,4 @@
-"""A gated MLP up to its last projection, for the few rows of a decoding step."""
+"""For the few rows of a decoding step: a gated MLP up to its last projection, and attention's."""
 
 from __future__ import annotations
 
@@ -68,16 +68,17 @@ def _operands(make: Probes, depth: int) -> Iterator[Tensors]:
     yield torch.eye(side, dtype=gate.dtype, device="cpu"), gate, torch.ones_like(gate)
 
 
-def _refit(probe: Tensors, live: Tensors, result: Shape) -> Iterator[Tensors]:
+def _refit(probe: Tensors, live: Tensors, *results: Shape) -> Iterator[Tensors]:
     """The BLAS chooses its order by the whole shape, so a probe's weight is repeated to fill it."""
-    (x, weight, *_), (columns, depth) = probe, live[1].shape
+    (x, weight, *_), depth = probe, live[0].shape[-1]
     if len(weight) > 2 * _PROBED_COLUMNS:  # the identity's sums are exact in any order
         yield tuple(F.pad(tensor, (0, depth - x.shape[-1])) for tensor in probe)
         return
-    # With an odd period, the halves of a packed weight differ. Two weights share their memory.
-    pool = weight[torch.arange(columns + 8, device=weight.device) % (_PROBED_COLUMNS - 1)]
-    x = x[: math.prod(result[:-1])].view(live[0].shape)
-    yield (x, pool[:columns], pool[8:])[: len(live)]
+    # With an odd period, the halves of a packed weight differ. The weights share their memory.
+    counts = [len(each) for each in live[1:]]
+    pool = weight[torch.arange(max(counts) + 16, device=weight.device) % (_PROBED_COLUMNS - 1)]
+    x = x[: math.prod(results[0][:-1])].view(live[0].shape)
+    yield x, *(pool[8 * position :][:count] for position, count in enumerate(counts))
 
 
 def _example(packed: bool, make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
@@ -90,6 +91,27 @@ def example(
     """Operands whose projections have a standard deviation of one."""
     shapes = [(2 * columns, depth)] if packed else [(columns, depth)] * 2
     return make(rows, 1, depth), *(make(*shape) * depth**-0.5 for shape in shapes)
+
+
+def _qkv_shapes(x: Shape, *weights: Shape) -> tuple[Shape, ...]:
+    if not x or any(0 in weight or weight[1:] != x[-1:] for weight in weights):
+        raise Unsupported("the weights are not matrices that fit x, or one is empty")
+    return tuple((*x[:-1], weight[0]) for weight in weights)
+
+
+def _qkv_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
+    for x, first, second in _operands(Probes(dtype), width or 128):
+        yield (x, first, second, first.flip(0)), ()
+
+
+def _qkv_example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
+    return qkv_example(make, min(tokens, 8), width, width), ()
+
+
+def qkv_example(make: Callable[..., torch.Tensor], rows: int, columns: int, depth: int) -> Tensors:
+    """Four queries to a key."""
+    counts = columns, -(-columns // 4), -(-columns // 4)
+    return make(rows, 1, depth), *(make(count, depth) * depth**-0.5 for count in counts)
 
 
 def _after_projections(name: str, glu: Op) -> Op:
@@ -108,3 +130,14 @@ def _after_projections(name: str, glu: Op) -> Op:
 LINEAR_SWIGLU = _after_projections("linear_swiglu", SWIGLU)
 PACKED_LINEAR_SWIGLU = _after_projections("packed_linear_swiglu", PACKED_SWIGLU)
 LINEAR_GEGLU = _after_projections("linear_geglu", GEGLU)
+LINEAR_QKV = Op(
+    "linear_qkv",
+    eager=lambda x, *weights: tuple(F.linear(x, weight) for weight in weights),
+    shape=lambda *shapes: _qkv_shapes(*shapes)[0],
+    probes=_qkv_probes,
+    example=_qkv_example,
+    results=3,
+    own_shapes=_qkv_shapes,
+    refit=_refit,
+    uses_blas=True,
+)

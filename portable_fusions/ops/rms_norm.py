@@ -1,4 +1,4 @@
-"""RMSNorm, as torch computes it and as models spell it out, alone and rotated."""
+"""RMSNorm, as torch computes it and as models spell it out: alone, rotated, or after a sum."""
 
 from __future__ import annotations
 
@@ -151,6 +151,41 @@ def _complex_example(make: Callable[..., torch.Tensor], tokens: int, width: int)
     return (x, weight, rope.as_complex(cos, sin)), (1e-6,)
 
 
+def _residual_shape(x: Shape, update: Shape, weight: Shape) -> Shape:
+    if update != x:
+        raise Unsupported("the update has another shape than x")
+    return _shape(x, weight)
+
+
+def _residual_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]:
+    make = Probes(dtype, seed=1)
+    for (x, weight), scalars in _probes(dtype, width):
+        yield (x, x * make.normal(*x.shape, std=0.03), weight), scalars  # keeps the rows' character
+    x, update = (make.refolded(values, width or 128) for values in make.special_combinations(2))
+    yield (x, update, make.normal(x.shape[-1])), (1e-6,)
+
+
+def _after_residual(norm: Op) -> Op:
+    def eager(x: torch.Tensor, update: torch.Tensor, weight: torch.Tensor, eps: float) -> Tensors:
+        total = x + update
+        return total, norm.eager(total, weight, eps)
+
+    def example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Arguments:
+        tensors, scalars = norm.example(make, tokens, width)
+        return (make(1, tokens, width), *tensors), scalars
+
+    return Op(
+        f"residual_{norm.name}",
+        eager=eager,
+        shape=_residual_shape,
+        probes=_residual_probes,
+        example=example,
+        statistics=lambda x, update, *rest: _cast_rstd(x + update, *rest),
+        results=2,
+        refit=in_pieces,
+    )
+
+
 RMS_NORM = Op(
     "rms_norm",
     eager=_normed,
@@ -186,6 +221,8 @@ LLAMA_RMS_NORM = dataclasses.replace(
     CAST_RMS_NORM, name="llama_rms_norm", eager=_llama_normed, example=_row_example
 )
 GEMMA_RMS_NORM = dataclasses.replace(LLAMA_RMS_NORM, name="gemma_rms_norm", eager=_gemma_normed)
+RESIDUAL_LLAMA_RMS_NORM = _after_residual(LLAMA_RMS_NORM)
+RESIDUAL_GEMMA_RMS_NORM = _after_residual(GEMMA_RMS_NORM)
 CAST_RMS_NORM_COMPLEX_ROPE = Op(
     "cast_rms_norm_complex_rope",
     eager=lambda x, weight, turns, eps: rope.rotated_complex(_cast_normed(x, weight, eps), turns),

@@ -11,11 +11,15 @@ from transformers.models.phi3 import modeling_phi3
 
 from portable_fusions import dispatch
 from portable_fusions.ops import half_rope, rms_norm, swiglu
-from tests.support.checks import DTYPES, assert_identical, calls
+from tests.support.checks import DTYPES, assert_identical, calls, thorough
 
 NORMS = {
     rms_norm.LLAMA_RMS_NORM: modeling_llama.LlamaRMSNorm,
     rms_norm.GEMMA_RMS_NORM: Gemma2RMSNorm,
+}
+AFTER_RESIDUAL = {
+    rms_norm.LLAMA_RMS_NORM: rms_norm.RESIDUAL_LLAMA_RMS_NORM,
+    rms_norm.GEMMA_RMS_NORM: rms_norm.RESIDUAL_GEMMA_RMS_NORM,
 }
 ROTATIONS = {
     half_rope.HALF_ROPE: modeling_llama.apply_rotary_pos_emb,
@@ -24,12 +28,16 @@ ROTATIONS = {
 each_norm = pytest.mark.parametrize("op", NORMS, ids=lambda op: op.name)
 
 
-def normed(op, x, weight):
-    """Checks the op against the module, and returns the kernel that ran."""
+def module_of(op, weight):
     module = NORMS[op](len(weight), eps=1e-5)
     module.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return module
+
+
+def normed(op, x, weight):
+    """Checks the op against the module, and returns the kernel that ran."""
     with calls() as made:
-        assert_identical(dispatch.run(op, (x, weight), (1e-5,)), module(x))
+        assert_identical(dispatch.run(op, (x, weight), (1e-5,)), module_of(op, weight)(x))
     return made[0][0]
 
 
@@ -48,6 +56,18 @@ class TestOnePass:
     def test_each_way_of_summing(self, rows, width, randn):
         x, weight = randn(rows, width), randn(width)
         assert normed(rms_norm.LLAMA_RMS_NORM, x, weight).endswith("one_pass")
+
+    @pytest.mark.parametrize(
+        ("op", "rows", "width"),
+        [(rms_norm.LLAMA_RMS_NORM, 2, 1152), *thorough((rms_norm.GEMMA_RMS_NORM, 17, 96))],
+    )
+    def test_after_a_residual_sum(self, op, rows, width, randn):
+        x, update, weight = randn(rows, 1, width), randn(rows, 1, width) * 5, randn(width)
+        with calls() as made:
+            total, result = dispatch.run(AFTER_RESIDUAL[op], (x, update, weight), (1e-5,))
+        assert_identical(total, x + update)
+        assert_identical(result, module_of(op, weight)(x + update))
+        assert made[0][0] == f"residual_{op.name}.one_pass"
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("dtype", [torch.float32], ids=str)  # which shows a wrong order at once

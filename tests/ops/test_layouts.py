@@ -123,7 +123,7 @@ def test_any_layout_equals_eager(op, randn):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "op",
-    [op for op in ALL_OPS if not (op.name in NAMES or op.uses_blas or op.for_each)],
+    [op for op in ALL_OPS if not (op.name in NAMES or op.uses_blas or op.own_shapes)],
     ids=lambda op: op.name,
 )
 def test_any_layout_equals_eager_for_the_rewriters_ops(op, randn):

@@ -47,6 +47,41 @@ def test_takes_one_launch(sizes, operands):
     assert_fused(pf.linear_swiglu, *operands(*sizes), kernel="one_launch")
 
 
+def projected(*operands):
+    with calls() as made:
+        results = dispatch.run(linear.LINEAR_QKV, operands)
+    for result, weight in zip(results, operands[1:], strict=True):
+        assert_identical(result, F.linear(operands[0], weight))
+    return made[0]
+
+
+@pytest.mark.usefixtures("cuda_order")
+def test_queries_keys_and_values_of_three_widths_take_one_launch(randn):
+    weights = (randn(columns, 128) for columns in (200, 40, 72))
+    assert projected(randn(2, 1, 128), *weights)[0] == "linear_qkv.one_launch"
+
+
+def test_each_of_three_products_is_sliced_as_the_blas_slices_it(blas_span, randn, monkeypatch):
+    stock = F.linear
+
+    def by_width(x, weight):
+        blas_span(256 if len(weight) > 32 else 128)
+        return stock(x, weight)
+
+    monkeypatch.setattr(F, "linear", by_width)
+    kernel, reason = projected(randn(2, 256), randn(64, 256), *randn(2, 32, 256))
+    assert (kernel, "in 1 and 2 slices" in reason) == ("linear_qkv.one_launch", True)
+
+
+@pytest.mark.thorough
+def test_three_products_in_an_unknown_order_run_eager_or_approximately(unmatched, operands):
+    x, first, second = operands(*unmatched)
+    args = x, first, second, second[:64].clone()
+    assert projected(*args) == (None, products.NO_MIRROR)
+    with pf.mode("approximate"):
+        assert 0 < dispatch.choose(linear.LINEAR_QKV, args, (), None).decision.error < 2**-7
+
+
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 7, 5), (2, 33, 130), (16, 9, 257)], ids=str)
 def test_any_n_and_k(sizes, operands):
     assert_fused(pf.linear_swiglu, *operands(*sizes))

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from portable_fusions import dispatch
 from portable_fusions.ops import OPS
+from portable_fusions.ops.linear import LINEAR_QKV
+from portable_fusions.ops.rms_norm import RESIDUAL_GEMMA_RMS_NORM, RESIDUAL_LLAMA_RMS_NORM
 from portable_fusions.spec import DTYPES, dtype_name
 from tests.support.checks import assert_identical, assert_same_bits
 from tests.support.tensors import broadcasting_to, usually, views
@@ -21,14 +23,21 @@ def shapes(draw, op, like, is_large):
     widths = [64, 16, 6, 128, 1, 37, 1000, 3072] if is_large else [64, 16, 6]
     width = draw(st.sampled_from(widths))
     outer = draw(st.lists(sizes, max_size=3))
+    if op is LINEAR_QKV:
+        return [
+            (*outer[:2], width),
+            *((draw(st.sampled_from([64, 24, 130])), width) for _ in "qkv"),
+        ]
     if op.uses_blas:
         rows = draw(st.sampled_from([64, 24, 130])) * (1 + (len(like) == 2))
         return [(*outer[:2], width), *[(rows, width)] * (len(like) - 1)]
     ends = [max(width * each.shape[-1] // like[0].shape[-1], 1) for each in like]
-    if op.for_each:
+    if op.own_shapes:
         batch, tokens, *heads = (draw(sizes) for _ in range(4))
         table = (draw(usually(batch, 1)), tokens, ends[-1])
         return [*((batch, count, tokens, width) for count in heads), table, table]
+    if op in (RESIDUAL_LLAMA_RMS_NORM, RESIDUAL_GEMMA_RMS_NORM):
+        return [(*outer, width), (*draw(usually(outer, outer[1:])), width), (width,)]
     return [
         (*outer, width),
         *(

@@ -23,8 +23,9 @@ EAGER[pf.linear_swiglu] = lambda x, gate, up: F.silu(F.linear(x, gate)) * F.line
 
 
 def thorough(*values):
-    """Parameters that the quick run leaves out."""
-    return [pytest.param(each, marks=pytest.mark.thorough) for each in values]
+    """Parameters that the quick run leaves out. A tuple holds several."""
+    rows = (each if type(each) is tuple else (each,) for each in values)
+    return [pytest.param(*row, marks=pytest.mark.thorough) for row in rows]
 
 
 def arguments(op, make, *shape):

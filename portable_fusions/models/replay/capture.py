@@ -15,10 +15,11 @@ from portable_fusions import bits
 from portable_fusions.graphs import Pool
 from portable_fusions.models import attending
 from portable_fusions.models.attending import Lookup
-from portable_fusions.models.replay import steps
 from portable_fusions.models.replay.steps import Call, Inputs, Opaque, Step
 from portable_fusions.models.symbols import CONSTANTS
 from portable_fusions.spec import Unsupported
+
+Run = Callable[[Any, list[Call]], Any]  # from the hidden states, through these layers
 
 _KEYS, _VALUES = Opaque(-2), Opaque(-1)  # what the cache returns, at the end of a step's list
 _IRREGULAR = "its layers do not each write the cache and then call transformers' attention"
@@ -33,7 +34,14 @@ class Attended(NamedTuple):
     result: torch.Tensor
 
 
-def observe(step: Step) -> tuple[Any, list[Attended]]:
+class Observed(NamedTuple):
+    step: Step
+    inputs: Inputs
+    heard: list[Attended]
+    result: Any
+
+
+def observe(step: Step, inputs: Inputs) -> Observed:
     """Run the step uncaptured. It is the only run that writes the cache."""
     heard = []
 
@@ -44,7 +52,7 @@ def observe(step: Step) -> tuple[Any, list[Attended]]:
             heard.append(Attended(args[1], key, value, result[0]))
         return result
 
-    return _listening(listen, step.run), heard
+    return Observed(step, inputs, heard, _listening(listen, step.run))
 
 
 def _listening(listen: Callable[..., Any], work: Callable[[], Any]) -> Any:
@@ -87,8 +95,8 @@ class _Cache(Opaque):
 
     __slots__ = ("updates",)
 
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
+    def __init__(self) -> None:
+        super().__init__()
         self.updates: list[_Arguments] = []
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Opaque, Opaque]:
@@ -98,24 +106,21 @@ class _Cache(Opaque):
 
 
 class Capture:
-    """Captures a step that was observed, and raises unless a replay gives the same bits."""
+    """Captures ``run`` on an observed step, and raises unless a replay gives the same bits."""
 
-    def __init__(
-        self, pool: Pool, step: Step, inputs: Inputs, heard: list[Attended], result: Any
-    ) -> None:
+    def __init__(self, pool: Pool, seen: Observed, run: Run) -> None:
         self._gaps: list[_Gap] = []
-        _, *self._graphs = pool.capture(functools.partial(self._record, step, inputs, heard))
+        _, *self._graphs = pool.capture(functools.partial(self._record, seen, run))
         self._lookups = {gap.lookup.arguments: gap.lookup for gap in self._gaps}
-        self._check(inputs, heard, result)
+        self._check(seen)
 
-    def _record(
-        self, step: Step, inputs: Inputs, heard: list[Attended], cut: Callable[[], None]
-    ) -> None:
+    def _record(self, seen: Observed, run: Run, cut: Callable[[], None]) -> None:
+        step, inputs, heard, _ = seen
         self._buffers = [_like(tensor) for tensor in inputs.copied]
         results = [_like(attended.result) for attended in heard]
         self._buffers[0].zero_()  # a graph may not be empty
         cut()  # this first one is dropped, since in deterministic mode it fills what it allocates
-        cache = _Cache(-3)
+        cache = _Cache()
 
         def stand_in(value: Any) -> Any:
             place = None if type(value) in CONSTANTS else inputs.places[id(value)]
@@ -131,24 +136,24 @@ class Capture:
             cut()
             result = results[len(self._gaps)]
             self._gaps.append(_Gap(cache.updates[-1], lookup, _Arguments(args, kwargs), result))
-            return result, Opaque(-4)
+            return result, Opaque()
 
         calls = [
             Call(layer, tuple(map(stand_in, args)), {k: stand_in(v) for k, v in kwargs.items()})
             for layer, args, kwargs in step.calls
         ]
-        self._result = _listening(listen, lambda: steps.run(self._buffers[0], calls))
+        self._result = _listening(listen, lambda: run(self._buffers[0], calls))
         if not len(cache.updates) == len(self._gaps) == len(heard) == len(calls):
             raise Unsupported(_IRREGULAR)
 
-    def _check(self, inputs: Inputs, heard: list[Attended], result: Any) -> None:
+    def _check(self, seen: Observed) -> None:
         """Replay with attention's recorded results in place of the cache and of attention."""
-        self._start(inputs)
-        for gap, graph, attended in zip(self._gaps, self._graphs[1:], heard, strict=True):
+        self._start(seen.inputs)
+        for gap, graph, attended in zip(self._gaps, self._graphs[1:], seen.heard, strict=True):
             _require_same((gap.attention.args[1], *gap.update.args[:2]), attended[:3])
             gap.result.copy_(attended.result)
             graph.replay()
-        _require_same([self._result], [result])
+        _require_same([self._result], [seen.result])
 
     def _start(self, inputs: Inputs) -> None:
         for buffer, tensor in zip(self._buffers, inputs.copied, strict=True):

@@ -14,7 +14,9 @@ import torch
 from portable_fusions import compat, device, dispatch, graphs, ledger, modes
 from portable_fusions.device import Device
 from portable_fusions.models.forwards import Forward, Group, hooks_in, needs_gradients
-from portable_fusions.models.replay.capture import Capture, observe
+from portable_fusions.models.replay import steps
+from portable_fusions.models.replay.capture import Capture, Observed, observe
+from portable_fusions.models.replay.joining import Joined
 from portable_fusions.models.replay.steps import Inputs, Step
 from portable_fusions.models.replay.watch import Watch
 from portable_fusions.rewrite import Outcome
@@ -38,10 +40,11 @@ def is_decoder(module: torch.nn.Module) -> bool:
 
 
 class Cost(NamedTuple):
-    """Of a capture and its check."""
+    """Of a capture and its check. Compiling and verifying its own kernels is timed apart."""
 
     seconds: float
     device_bytes: int | None
+    kernel_seconds: float
 
 
 class _Epoch:
@@ -117,8 +120,7 @@ def _run_deferred(
 ) -> Any:
     """The decoder's own code, on a shallow copy whose layers all run when the last is called."""
     step = Step(epoch.watch.layers, functools.partial(_finish, group, epoch))
-    twin, before = object.__new__(type(module)), dict(vars(module))
-    vars(twin).update(before, layers=step.stand_ins())
+    twin, before = steps.twin(module, layers=step.stand_ins()), dict(vars(module))
     try:
         result = type(module).forward(twin, *args, **kwargs)
         if step.has_started or not step.calls:
@@ -147,7 +149,7 @@ def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
     with pool.turn():
         known = epoch.captures.get(form)
         if known is None and len(epoch.captures) < MOST_CAPTURES:
-            return _capture(group, epoch, form, pool, step, inputs)
+            return _capture(group, epoch, form, pool, observe(step, inputs))
         if isinstance(known, Capture):
             attend = known.attention_functions()
             if all(map(_is_stock, attend.values())):
@@ -183,22 +185,42 @@ def _place(inputs: Inputs, epoch: _Epoch) -> Device:
 
 
 def _capture(
-    group: Decoder, epoch: _Epoch, form: Hashable, pool: graphs.Pool, step: Step, inputs: Inputs
+    group: Decoder, epoch: _Epoch, form: Hashable, pool: graphs.Pool, seen: Observed
 ) -> Any:
-    result, heard = observe(step)
-    where = device.of(step.hidden.device)
+    where = device.of(seen.step.hidden.device)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        epoch.captures[form] = _with_room(where, lambda: Capture(pool, step, inputs, heard, result))
+        joined = Joined(seen.step.calls, seen.step.hidden)
+        verified = time.perf_counter()
+        epoch.captures[form] = _with_room(where, lambda: _joined_if_possible(pool, seen, joined))
     except Exception as error:  # it is someone else's code, on arguments that it never expected
-        why = f"capture failed ({type(error).__name__}: {first_line(error)})"
-        epoch.captures[form] = why = str(error) if isinstance(error, Unsupported) else why
+        epoch.captures[form] = why = _reason(error)
         _count(Decision(None, why))
     else:
         taken = None if free is None else free - (where.free_memory() or 0)
-        group.costs[len(result)] = Cost(time.perf_counter() - start, taken)
+        group.costs[len(seen.result)] = Cost(
+            time.perf_counter() - verified, taken, verified - start
+        )
+        left = Counter(f"{name}: {why}" for name, why in joined.left.items())
+        group.outcome = Outcome(Counter([_REPLAY]), left)
         _count(_CAPTURED)
-    return result
+    return seen.result
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"capture failed ({type(error).__name__}: {first_line(error)})"
+
+
+def _joined_if_possible(pool: graphs.Pool, seen: Observed, joined: Joined) -> Capture:
+    try:
+        return Capture(pool, seen, joined.run)
+    except Exception as error:
+        if device.is_out_of_memory(error):
+            raise
+        joined.left = {"all that spans a layer's modules": _reason(error)}
+    return Capture(pool, seen, steps.run)
 
 
 def _with_room(where: Device, capture: Callable[[], Capture]) -> Capture:

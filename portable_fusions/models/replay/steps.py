@@ -16,8 +16,8 @@ class Opaque:
 
     __slots__ = ("index",)
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+    def __init__(self, index: int | None = None) -> None:
+        self.index: Any = index
 
     def _refuse(self, *others: Any) -> NoReturn:
         raise Unsupported("code other than a patched attention reads the mask, positions or cache")
@@ -25,7 +25,7 @@ class Opaque:
     __bool__ = __eq__ = __getattr__ = __getitem__ = __hash__ = _refuse
 
 
-PENDING = Opaque(-1)  # the hidden states of a layer that has not run yet
+PENDING = Opaque()  # the hidden states of a layer that has not run yet
 
 
 class Call(NamedTuple):
@@ -67,6 +67,13 @@ def run(hidden: Any, calls: list[Call]) -> Any:
     for layer, args, kwargs in calls:
         hidden = layer(hidden, *args, **kwargs)
     return hidden
+
+
+def twin(module: torch.nn.Module, **replaced: Any) -> torch.nn.Module:
+    """A shallow copy with some attributes replaced. It shares the module's parts and hooks."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **replaced)
+    return copy
 
 
 class _Deferred:
