@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import inspect
 import statistics
 import time
 from typing import Any, NamedTuple
@@ -66,15 +67,17 @@ def prompts(model: Any, batch: int, length: int, seed: int) -> dict[str, torch.T
 
 
 def generate(
-    model: Any, prompt: dict[str, torch.Tensor], count: int, where: Device, *, static: bool = False
+    model: Any, prompt: dict[str, torch.Tensor], count: int, where: Device, cache: Any = None
 ) -> Generated:
     """Exactly this many greedy tokens, whatever the checkpoint says about sampling and stopping."""
     timer = _PrefillTimer(where)
     model.generation_config = importlib.import_module("transformers").GenerationConfig(
         max_new_tokens=count, pad_token_id=0, output_logits=True, return_dict_in_generate=True
     )
-    if static:  # for which transformers compiles the decoding step
-        model.generation_config.cache_implementation = "static"
+    if cache is not None:
+        cache.reset()
+        is_renamed = "cache" in inspect.signature(model.forward).parameters
+        prompt = {**prompt, "cache" if is_renamed else "past_key_values": cache}
     output = model.generate(**prompt, logits_processor=[timer])
     return Generated(output.sequences[:, -count:], output.logits, timer.seconds)
 
@@ -127,6 +130,15 @@ def _capture_cost(model: Any, batch: int) -> dict[str, Any] | None:
     return None
 
 
+def _static_cache(model: Any, length: int) -> Any:
+    """Given one, transformers compiles the decoding step. It gets its best case: shapes that are
+    fixed, and a cache that stays in place, so that its graphs are not recorded for every call.
+    """
+    torch.compiler.reset()
+    kind = importlib.import_module("transformers").StaticCache
+    return kind(config=model.config, max_cache_len=length)
+
+
 def _race(
     models: dict[str, Any],
     prompt: dict[str, torch.Tensor],
@@ -144,11 +156,13 @@ def _race(
         return Digest(made.prefill_seconds, made.tokens.cpu(), race.sha256(logits), share)
 
     def attempt(label: str, is_first: bool) -> Generated:
-        return generate(models[label], prompt, count, where, static=label == "static")
+        return generate(models[label], prompt, count, where, caches.get(label))
 
-    batch = len(prompt["input_ids"])
+    batch, length = prompt["input_ids"].shape
+    caches = {"static": _static_cache(models["static"], length + count)} if arguments.static else {}
     doing = f"generating at batch {batch}"
-    runs = race.run(where, [*models], arguments.rounds, doing, attempt, keep)
+    # With a sliding window, torch.compile records its graphs in the calls after the first.
+    runs = race.run(where, [*models], arguments.rounds, doing, attempt, keep, [*caches] * 2)
     summaries = {label: _summary(each, runs["eager"][0].result) for label, each in runs.items()}
     eager, patched = summaries["eager"], summaries["patched"]
     made = [run.result for run in (*runs["eager"], *runs["patched"])]

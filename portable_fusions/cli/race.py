@@ -39,13 +39,15 @@ def run(
     doing: str,
     attempt: Callable[[str, bool], Any],
     keep: Callable[[Any], Any],
+    warm_ups: Sequence[str] = (),
 ) -> dict[str, list[Run]]:
     """Each contender's first call, and then its timed runs. A-B-B-A order cancels a card's drift.
 
     ``attempt(label, is_first)`` is timed. ``keep`` then takes its result off the device.
+    ``warm_ups`` run after the first calls, and are left out.
     """
     runs: dict[str, list[Run]] = {label: [] for label in labels}
-    order = [*labels, *[*labels, *reversed(labels)] * rounds]
+    order = [*labels, *warm_ups, *[*labels, *reversed(labels)] * rounds]
     title = doing.capitalize() if backends.refusal(where) else f"Verifying kernels and {doing}"
     for label in display.progress(order, title):
         where.reset_peak_memory()
@@ -58,6 +60,8 @@ def run(
             raise UsageError(f"the {label} model cannot run this: {first_line(error)}") from error
         runs[label].append(Run(seconds, where.peak_memory(), keep(result)))
         del result
+    for label in warm_ups:
+        del runs[label][1]
     return runs
 
 

@@ -33,6 +33,16 @@ def test_shows_equal_hashes_at_each_batch_size(run):
     assert (document["report"]["fused"], document["report"]["eager"]) == (4 * 3 * 2 * 5, 0)
 
 
+def test_the_static_contender_keeps_one_cache_and_is_warmed_up(run, monkeypatch):
+    caches, generate = [], generation.generate
+    monkeypatch.setattr(generation, "generate", lambda *a: caches.append(a[-1]) or generate(*a))
+    argv = ("compare", "llama-tiny", "--device=cpu", "--batches=1", "--static", "--json", *QUICK)
+    static = run(*argv)["batches"][0]["static"]
+    assert (len(static["token_ms_by_run"]), static["repeatable"]) == (2, True)
+    first, *later = [cache for cache in caches if cache is not None]
+    assert (type(first).__name__, later) == ("StaticCache", [first] * 4)
+
+
 def test_batches_are_padded_on_the_left():
     model = loading.build_language_model("llama-tiny", devices.of(torch.device("cpu")), None, 0)
     mask = generation.prompts(model, 4, 8, seed=0)["attention_mask"]

@@ -97,6 +97,19 @@ def test_unpatching_frees_the_capture_at_once(undo, warm):
     assert warm.check(steps=1) == {}
 
 
+@pytest.mark.thorough
+def test_a_replaced_weight_is_freed_without_a_collection(build, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    twins = build()
+    assert twins.check(steps=1) == {CAPTURED: 1}
+    projection = twins.model.model.layers[0].self_attn.q_proj
+    held = weakref.ref(projection.weight)
+    projection.weight = torch.nn.Parameter(projection.weight.detach().clone())
+    assert twins.check(steps=1) == {CAPTURED: 1}
+    assert held() is None
+
+
 @pytest.mark.gpu
 def test_memory_is_flat_while_decoding_and_returns_after_unpatch(warm):
     def allocated():

@@ -5,6 +5,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import portable_fusions as pf
+from portable_fusions.models.replay import joining
 from tests.support.checks import counts, thorough
 from tests.support.twins import CAPTURED, REPLAYED
 
@@ -66,3 +67,11 @@ def test_a_layer_that_does_more_is_captured_as_it_is(forward, because, build, mo
     monkeypatch.setattr(forward, "__module__", LlamaDecoderLayer.__module__)
     monkeypatch.setattr(LlamaDecoderLayer, "forward", forward)
     assert because in captured(build())[1]
+
+
+@pytest.mark.thorough
+def test_an_error_in_joining_still_leaves_a_capture(build, monkeypatch):
+    monkeypatch.setattr(joining, "plain_weights", None)
+    made, notes = captured(build())
+    assert not made
+    assert "TypeError" in notes

@@ -15,7 +15,7 @@ from portable_fusions import bits
 from portable_fusions.graphs import Pool
 from portable_fusions.models import attending
 from portable_fusions.models.attending import Lookup
-from portable_fusions.models.replay.steps import Call, Inputs, Opaque, Step
+from portable_fusions.models.replay.steps import Call, Inputs, Opaque, Step, like
 from portable_fusions.models.symbols import CONSTANTS
 from portable_fusions.spec import Unsupported
 
@@ -116,8 +116,8 @@ class Capture:
 
     def _record(self, seen: Observed, run: Run, cut: Callable[[], None]) -> None:
         step, inputs, heard, _ = seen
-        self._buffers = [_like(tensor) for tensor in inputs.copied]
-        results = [_like(attended.result) for attended in heard]
+        self._buffers = [like(tensor) for tensor in inputs.copied]
+        results = [like(attended.result) for attended in heard]
         self._buffers[0].zero_()  # a graph may not be empty
         cut()  # this first one is dropped, since in deterministic mode it fills what it allocates
         cache = _Cache()
@@ -173,10 +173,6 @@ class Capture:
             gap.result.copy_(gap.attention.give_to(attend[gap.lookup.arguments], values)[0])
             graph.replay()
         return self._result.clone()
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def _require_fixed(args: Sequence[Any], kwargs: dict[str, Any]) -> None:

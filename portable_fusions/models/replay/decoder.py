@@ -190,18 +190,16 @@ def _capture(
     where = device.of(seen.step.hidden.device)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        joined = Joined(seen.step.calls, seen.step.hidden)
-        verified = time.perf_counter()
-        epoch.captures[form] = _with_room(where, lambda: _joined_if_possible(pool, seen, joined))
+        made = _with_room(where, lambda: _joined_if_possible(pool, seen))
     except Exception as error:  # it is someone else's code, on arguments that it never expected
         epoch.captures[form] = why = _reason(error)
         _count(Decision(None, why))
     else:
         taken = None if free is None else free - (where.free_memory() or 0)
-        group.costs[len(seen.result)] = Cost(
-            time.perf_counter() - verified, taken, verified - start
-        )
-        left = Counter(f"{name}: {why}" for name, why in joined.left.items())
+        seconds = time.perf_counter() - start - made.kernel_seconds
+        epoch.captures[form] = made.capture
+        group.costs[len(seen.result)] = Cost(seconds, taken, made.kernel_seconds)
+        left = Counter(f"{name}: {why}" for name, why in made.left.items())
         group.outcome = Outcome(Counter([_REPLAY]), left)
         _count(_CAPTURED)
     return seen.result
@@ -213,17 +211,26 @@ def _reason(error: Exception) -> str:
     return f"capture failed ({type(error).__name__}: {first_line(error)})"
 
 
-def _joined_if_possible(pool: graphs.Pool, seen: Observed, joined: Joined) -> Capture:
+class _Made(NamedTuple):
+    capture: Capture
+    left: dict[str, str]
+    kernel_seconds: float
+
+
+def _joined_if_possible(pool: graphs.Pool, seen: Observed) -> _Made:
+    start, seconds = time.perf_counter(), 0.0
     try:
-        return Capture(pool, seen, joined.run)
+        joined = Joined(seen.step.calls, seen.step.hidden)
+        seconds = time.perf_counter() - start
+        return _Made(Capture(pool, seen, joined.run), joined.left, seconds)
     except Exception as error:
         if device.is_out_of_memory(error):
             raise
-        joined.left = {"all that spans a layer's modules": _reason(error)}
-    return Capture(pool, seen, steps.run)
+        left = {"all that spans a layer's modules": _reason(error)}
+    return _Made(Capture(pool, seen, steps.run), left, seconds)
 
 
-def _with_room(where: Device, capture: Callable[[], Capture]) -> Capture:
+def _with_room(where: Device, capture: Callable[[], _Made]) -> _Made:
     """During a capture, the allocator cannot release what it has cached to make room."""
     try:
         return capture()

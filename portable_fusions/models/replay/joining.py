@@ -65,16 +65,24 @@ class Joined:
     """
 
     def __init__(self, calls: list[Call], hidden: torch.Tensor) -> None:
-        self.left: dict[str, str] = {}
-        self._hidden = hidden
-        self._layers = {call.layer: self._layer(call.layer) for call in calls}
+        joiner = _Joiner(hidden)  # apart from this, or a cycle would keep the weights alive
+        self.left = joiner.left
+        self._layers = {call.layer: joiner.layer(call.layer) for call in calls}
 
     def run(self, hidden: torch.Tensor, calls: list[Call]) -> torch.Tensor:
         joined = [call._replace(layer=self._layers[call.layer]) for call in calls]
         result: _Sum = steps.run(_Sum(hidden), joined)
         return result.settled()
 
-    def _layer(self, layer: torch.nn.Module) -> torch.nn.Module:
+
+class _Joiner:
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.left: dict[str, str] = {}
+        # Each layout that the capture will meet is planned here, or planning would be captured.
+        self._buffer = steps.like(hidden).copy_(hidden.detach())
+        self._result = self._buffer.flip(-1).clone(memory_format=torch.contiguous_format)
+
+    def layer(self, layer: torch.nn.Module) -> torch.nn.Module:
         parts = {}
         for name, child in compat.children(layer).items():
             found = getattr(getattr(child and forward_of(child), "leaf", None), "found", None)
@@ -106,7 +114,8 @@ class Joined:
             x.update = None
             return normed
 
-        joins(self._hidden, self._hidden.flip(-1))
+        joins(self._buffer, self._result)
+        joins(self._result.clone(), self._result)
         return forward
 
     def _attention(self, attention: torch.nn.Module) -> Callable[..., Any] | None:
@@ -116,7 +125,7 @@ class Joined:
         weights = tuple(plain_weights([children[name] for name in _PROJECTIONS]) or ())
         if not weights:
             self.left[op.name] = "a projection has a bias or an adapter"
-        if not weights or not self._is_exact(op, (self._hidden, *weights)):
+        if not weights or not self._is_exact(op, (self._result, *weights)):
             return None
 
         def forward(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:

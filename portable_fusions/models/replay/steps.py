@@ -125,6 +125,10 @@ class Inputs:
         return place
 
 
+def like(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
 def layouts(tensors: list[torch.Tensor]) -> list[Hashable]:
     return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
 
