@@ -260,12 +260,19 @@ def summed_as_mean(order: MeanOrder, x: View) -> Summing:
 
 
 def rotation(op: str, tuning: Tuning, turn: str) -> Kernel:
-    plan = _planner(tuning, "none", turn)
+    plan_launch = _planner(tuning, "none", turn)
 
     def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
         return (*_operands(tensors, "none", turn), NO_STATISTICS), _NO_NORM
 
-    return Kernel(op, lambda call: dataclasses.replace(plan(call), prepare=prepare))
+    def plan(call: Call) -> Launch:
+        x = call.inputs[0]
+        has_whole_pairs = x.alignment >= 8 and not any(step % 2 for step in x.strides[:-1])
+        if turn == "complex" and x.dtype == torch.float32 and not has_whole_pairs:
+            raise Unsupported("x has an odd offset or stride, so eager cannot view it as complex")
+        return dataclasses.replace(plan_launch(call), prepare=prepare)
+
+    return Kernel(op, plan)
 
 
 def two_pass(op: str, tuning: Tuning) -> Kernel:

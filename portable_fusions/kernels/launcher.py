@@ -35,6 +35,39 @@ _SWITCH_INTERVAL = 2e-4
 _users_switch_interval: list[float] = []  # while ours holds
 
 
+class _Launchers:
+    """Up to Triton 3.6, launchers are C modules of one name, which Python loads into one object.
+
+    A thread can thus be handed another's. So any number may be built at once, to fill the cache on
+    disk, but one that will be used is loaded while no other is.
+    """
+
+    def __init__(self) -> None:
+        self._changed, self._builders = threading.Condition(), 0
+
+    def build(self, compiled: Any) -> None:
+        with self._changed:
+            self._builders += 1
+        try:
+            _driver().launcher_cls(compiled.src, compiled.metadata)
+        finally:
+            with self._changed:
+                self._builders -= 1
+                self._changed.notify_all()
+
+    def load(self, compiled: Any) -> Any:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._builders)
+            return compiled.run  # reading it loads the kernel
+
+
+_launchers = _Launchers()
+
+
+def _driver() -> Any:
+    return importlib.import_module("triton.runtime").driver.active
+
+
 def await_compiles() -> None:
     """Wait for each ``compile_ahead``, and put the interpreter's switch interval back."""
     if not _compiles:
@@ -53,9 +86,8 @@ def await_compiles() -> None:
 def check_toolchain(target: str) -> None:
     """Make sure that Triton can build here, and for this vendor: code for another can abort."""
     try:
-        driver = importlib.import_module("triton.runtime").driver
         with _starting_triton:  # which builds a C module
-            active = driver.active.get_current_target().backend
+            active = _driver().get_current_target().backend
     except Exception as error:
         raise ToolchainError(f"Triton cannot start ({error}). {_REMEDY}") from error
     if active != target:
@@ -120,7 +152,7 @@ class Runner:
                 tensors, scalars = stand_ins()
                 outs = tensors[:1] * self._results
                 tensors, scalars = self.arguments(tensors, scalars)
-                self._compile(*outs, *tensors, *scalars)
+                _launchers.build(self._compile(*outs, *tensors, *scalars))
 
         with _starting:
             if not _users_switch_interval:
@@ -137,7 +169,7 @@ class Runner:
             ahead.join()
         try:
             try:
-                direct = self._compile(*tensors, *scalars)
+                direct = self._bind(self._compile(*tensors, *scalars))
                 direct(map(_address, tensors), scalars)
                 self.direct = direct
             except (AttributeError, TypeError):  # the interpreter, or a Triton that differs
@@ -150,11 +182,13 @@ class Runner:
             raise
         self._is_first = False
 
-    def _compile(self, *arguments: Any) -> Direct:
-        """Give the call that an ordinary launch ends in, the same from Triton 3.4 to 3.9."""
+    def _compile(self, *arguments: Any) -> Any:
         source, options = self._launch.source, self._launch.options
-        compiled = source.warmup(*arguments, *self._fixed, grid=self._grid, **options)
-        run = functools.partial(compiled.run, *self._grid)  # reading `run` loads the kernel
+        return source.warmup(*arguments, *self._fixed, grid=self._grid, **options)
+
+    def _bind(self, compiled: Any) -> Direct:
+        """Give the call that an ordinary launch ends in, the same from Triton 3.4 to 3.9."""
+        run = functools.partial(_launchers.load(compiled), *self._grid)
         handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
         stream, fixed = self._device.raw_stream, self._fixed
 

@@ -1,4 +1,5 @@
 import contextlib
+import threading
 from unittest import mock
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions import dispatch, layout
+from portable_fusions.kernels import launcher
 from portable_fusions.kernels.launcher import Runner
 from portable_fusions.spec import Call, Launch
 from tests.support.checks import EAGER, OPS, arguments, assert_fused, assert_identical
@@ -50,6 +52,27 @@ def test_a_device_that_is_not_current_is_entered():
 
     run_twice(source, is_current=lambda: events[-1:] == ["enter"], entered=entered)
     assert events == ["enter", "launch", "leave"] * 2
+
+
+def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(monkeypatch):
+    together, may_end, source = (
+        threading.Barrier(3, timeout=60),
+        threading.Event(),
+        mock.MagicMock(),
+    )
+    driver = mock.Mock(launcher_cls=lambda *a: (together.wait(), may_end.wait(60)))
+    monkeypatch.setattr(launcher, "_driver", lambda: driver)
+    builders = [threading.Thread(target=launcher._launchers.build, args=[source]) for _ in range(2)]
+    user = threading.Thread(target=run_twice, args=[source])
+    for thread in builders:
+        thread.start()
+    together.wait()
+    user.start()
+    user.join(0.2)
+    early = source.warmup.return_value.run.call_count
+    may_end.set()
+    user.join()
+    assert (early, source.warmup.return_value.run.call_count) == (0, 2)
 
 
 @pytest.mark.gpu
