@@ -56,6 +56,8 @@ class _Launchers:
                 self._changed.notify_all()
 
     def load(self, compiled: Any) -> Any:
+        if getattr(compiled, "module", None) is not None:  # loaded already
+            return compiled.run
         with self._changed:
             self._changed.wait_for(lambda: not self._builders)
             return compiled.run  # reading it loads the kernel

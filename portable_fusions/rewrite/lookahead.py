@@ -30,7 +30,7 @@ def start_toolchain(where: device.Device) -> None:
 
 
 def compile_kernels(graph: torch.fx.Graph) -> None:
-    """Start on each fused node's first rung. A launch waits for its own kernel alone."""
+    """Start on each fused node's first rung. A launch waits for no other kernel's code."""
     for node in graph.nodes:
         if op := fused_op(node):
             with contextlib.suppress(Unsupported):

@@ -54,12 +54,11 @@ def test_a_device_that_is_not_current_is_entered():
     assert events == ["enter", "launch", "leave"] * 2
 
 
-def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(monkeypatch):
-    together, may_end, source = (
-        threading.Barrier(3, timeout=60),
-        threading.Event(),
-        mock.MagicMock(),
-    )
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(is_loaded, monkeypatch):
+    together, may_end = threading.Barrier(3, timeout=60), threading.Event()
+    source = mock.MagicMock()
+    source.warmup.return_value.module = object() if is_loaded else None
     driver = mock.Mock(launcher_cls=lambda *a: (together.wait(), may_end.wait(60)))
     monkeypatch.setattr(launcher, "_driver", lambda: driver)
     builders = [threading.Thread(target=launcher._launchers.build, args=[source]) for _ in range(2)]
@@ -68,11 +67,11 @@ def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(monkeypat
         thread.start()
     together.wait()
     user.start()
-    user.join(0.2)
+    user.join(30 if is_loaded else 0.2)
     early = source.warmup.return_value.run.call_count
     may_end.set()
     user.join()
-    assert (early, source.warmup.return_value.run.call_count) == (0, 2)
+    assert (early, source.warmup.return_value.run.call_count) == (2 * is_loaded, 2)
 
 
 @pytest.mark.gpu
