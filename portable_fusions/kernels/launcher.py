@@ -70,6 +70,25 @@ def _driver() -> Any:
     return importlib.import_module("triton.runtime").driver.active
 
 
+def _hash_triton() -> None:
+    """Triton's cache keys hold a hash of its own large library, which it makes on first need.
+
+    Threads that need it at once would each make it, and only after Triton has started.
+    """
+    for home in ("triton.runtime.cache", "triton.compiler.compiler"):  # the second in 3.4
+        with contextlib.suppress(Exception):
+            importlib.import_module(home).triton_key()
+            return
+
+
+def _thread_for(key: Hashable, work: Callable[[], None]) -> threading.Thread:
+    """Call it with ``_starting`` held."""
+    if key not in _compiles:
+        _compiles[key] = threading.Thread(target=work, name="portable_fusions")
+        _compiles[key].start()
+    return _compiles[key]
+
+
 def await_compiles() -> None:
     """Wait for each ``compile_ahead``, and put the interpreter's switch interval back."""
     if not _compiles:
@@ -151,6 +170,7 @@ class Runner:
         def work() -> None:
             with contextlib.suppress(Exception), self._device.entered():
                 check_toolchain(target)
+                hashing.join()
                 tensors, scalars = stand_ins()
                 outs = tensors[:1] * self._results
                 tensors, scalars = self.arguments(tensors, scalars)
@@ -160,9 +180,8 @@ class Runner:
             if not _users_switch_interval:
                 _users_switch_interval.append(sys.getswitchinterval())
                 sys.setswitchinterval(_SWITCH_INTERVAL)
-            if self._binary not in _compiles:
-                _compiles[self._binary] = threading.Thread(target=work)
-                _compiles[self._binary].start()
+            hashing = _thread_for(_hash_triton, _hash_triton)
+            _thread_for(self._binary, work)
 
     def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:
         with _starting:

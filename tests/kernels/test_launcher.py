@@ -74,6 +74,22 @@ def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(is_loaded
     assert (early, source.warmup.return_value.run.call_count) == (2 * is_loaded, 2)
 
 
+def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatch):
+    events, has_started = [], threading.Event()
+    monkeypatch.setattr(launcher, "check_toolchain", lambda target: has_started.set())
+    monkeypatch.setattr(launcher, "_hash_triton", lambda: events.append(has_started.wait(30)))
+    monkeypatch.setattr(launcher, "_driver", mock.Mock())
+    where, x = mock.MagicMock(handle=torch.device("cpu")), torch.zeros(2)
+    source = mock.Mock(warmup=lambda *a, **k: events.append("compile"))
+    for block in (8, 16):
+        runner = Runner(
+            Launch(source, 1, (), {"BLOCK": block}, {}), Call(layout.view_of(x), ()), where
+        )
+        runner.compile_ahead("cuda", lambda: ((x,), ()))
+    launcher.await_compiles()
+    assert events == [True, "compile", "compile"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
 def test_a_real_gpu_takes_the_direct_launch(op, randn):

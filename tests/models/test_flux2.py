@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 import inspect
 import pickle
 import sys
@@ -86,7 +85,8 @@ def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces
 
 def test_a_first_call_leaves_no_thread_behind_and_the_switch_interval_as_it_was(model, inputs):
     def state():
-        return sys.getswitchinterval(), [t for t in threading.enumerate() if "work" in t.name]
+        ours = [each for each in threading.enumerate() if each.name == "portable_fusions"]
+        return ours, sys.getswitchinterval()
 
     before = state()
     model(**inputs())
