@@ -10,8 +10,9 @@ record() {
     mv "$records/$name.tmp" "$records/$name.json"
 }
 
-record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
+# Not first, so that no contender's cold call also pays for the first use of its Python files.
+record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
 record flux2-klein-4b-lora compare flux2-klein-4b --lora 16 --prompt lighthouse
 for name in rocm xpu; do
     (
