@@ -18,7 +18,8 @@ from portable_fusions import dispatch
 from portable_fusions.cli import common, loading, timing
 from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.ops import OPS
-from portable_fusions.spec import Op
+from portable_fusions.ops.linear import LINEAR_QKV
+from portable_fusions.spec import Op, Scalars, Tensors
 
 CALLS, TOKENS, WIDTH = 1000, 4608, 3072
 WHERE = common.choose_device(None)
@@ -48,10 +49,16 @@ def growth(name: str, call: Callable[[], Any]) -> dict[str, Any]:
     return {"workload": name, "fused": fused, "first": first, "later": later}
 
 
+def run(op: Op, tensors: Tensors, scalars: Scalars) -> Any:
+    """Q, K and V are left to the BLAS wherever one launch is no faster. All else must be fused."""
+    with pf.mode("auto", strict=op is not LINEAR_QKV):
+        return dispatch.run(op, tensors, scalars)
+
+
 def any_op() -> None:
     op = shapes.choice(OPS)
     tokens = shapes.randint(1, 16 if op.uses_blas else TOKENS)
-    dispatch.run(op, *op.example(randn, tokens, 1024))
+    run(op, *op.example(randn, tokens, 1024))
 
 
 def any_image(work: Workload, model: Any) -> None:
@@ -77,7 +84,7 @@ def scaling(op: Op) -> dict[str, Any]:
     timers = {}
     for tokens, sets in zip(counts, (8, 8 if op.uses_blas else 2), strict=True):
         examples = [op.example(randn, tokens, WIDTH) for _ in range(sets)]
-        call = functools.partial(lambda scalars, *t: dispatch.run(op, t, scalars), examples[0][1])
+        call = functools.partial(lambda scalars, *t: run(op, t, scalars), examples[0][1])
         timers[str(tokens)] = timing.device_timer(WHERE, call, [each for each, _ in examples])
     usual, tenfold = timing.medians(timers, rounds=7).values()
     return {"op": op.name, "tokens": counts, "us": [usual, tenfold], "ratio": tenfold / usual}

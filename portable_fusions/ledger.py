@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from contextvars import ContextVar
 
@@ -13,6 +14,7 @@ Ledger = Counter[Entry]
 
 process: Ledger = Counter()
 owner: ContextVar[Ledger | None] = ContextVar("portable_fusions.ledger", default=None)
+_counting = threading.RLock()
 
 
 def record(name: str, decision: Decision) -> None:
@@ -28,7 +30,8 @@ def entry(name: str, decision: Decision) -> Entry:
 
 def count(*keys: Entry) -> None:
     ledger = owner.get()
-    for key in keys:
-        process[key] += 1
-        if ledger is not None:
-            ledger[key] += 1
+    with _counting:
+        for key in keys:
+            process[key] += 1
+            if ledger is not None:
+                ledger[key] += 1

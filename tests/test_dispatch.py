@@ -1,13 +1,16 @@
 """Modes, reasons, and everything that must send a call to eager."""
 
 import json
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import portable_fusions as pf
-from portable_fusions import dispatch
+from portable_fusions import dispatch, ledger
 from tests.support.checks import (
     EAGER,
     OPS,
@@ -171,6 +174,18 @@ def test_a_mode_inside_torch_compile_breaks_no_graph(randn):
     x = randn(4, 64)
     compiled = torch.compile(function, backend="eager", fullgraph=True)
     assert_identical(compiled(x), EAGER[pf.packed_swiglu](x))
+
+
+def test_threads_lose_no_count(monkeypatch):
+    monkeypatch.setattr(ledger, "process", Counter())
+    keys, interval = range(20_000), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda _: ledger.count(*keys), range(8)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert set(ledger.process.values()) == {8}
 
 
 def test_plans_are_bounded(monkeypatch, randn):

@@ -81,6 +81,15 @@ def test_another_vendors_launch_option_is_refused(target):
         building.case(target, "copy", torch.bfloat16).build(launch_pdl=True)
 
 
+@pytest.mark.vendors("cuda", "rocm")
+def test_layer_norms_long_tiles_pass_through_no_shared_memory(target):
+    one_step, several = (
+        building.case(target, "layer_norm_modulate", torch.bfloat16, width=width).build()
+        for width in (512 if VENDORS[target] == "cuda" else 1024, 3072)
+    )
+    assert several.metadata.shared == one_step.metadata.shared
+
+
 def test_the_widest_rows_stay_within_the_thread_limit(target, monkeypatch):
     def most_threads():
         launches = [

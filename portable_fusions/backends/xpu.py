@@ -32,7 +32,8 @@ def profile(device: Device) -> Profile:
     )
     is_recent = compat.RELEASE >= (2, 12)  # the hardware's reciprocal, and a fused RMSNorm
     return Profile(
-        Tuning(block=128, warps=4, guard="bits", depth=1, held_bytes=48),  # 64 registers to a lane
+        # A lane has 64 registers, and Intel's Triton cuts a long tile up in shared memory.
+        Tuning(block=128, warps=4, guard="bits", depth=1, held_bytes=48, span=1),
         layer_norms=tuple(layer_norms if is_recent else reversed(layer_norms)),
         rms_norms=(norm(),) if is_recent else (),
         means=(mean,),

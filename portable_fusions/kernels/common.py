@@ -28,6 +28,7 @@ class Tuning:
     depth: int = 2  # times as many elements go to a program of heads, which waits longer
     rows: int = 1  # to a program of LayerNorm
     held_bytes: int = 192  # of LayerNorm's row that a thread can keep in registers
+    span: Literal[1, 2, 4, 8] = 4  # steps of LayerNorm's row that one access takes
 
     def constants(self, vector: int) -> dict[str, Any]:
         """The compile-time parameters that every kernel has."""

@@ -89,6 +89,11 @@ def _thread_for(key: Hashable, work: Callable[[], None]) -> threading.Thread:
     return _compiles[key]
 
 
+def is_compiling() -> bool:
+    with _starting:
+        return any(thread.is_alive() for thread in _compiles.values())
+
+
 def await_compiles() -> None:
     """Wait for each ``compile_ahead``, and put the interpreter's switch interval back."""
     if not _compiles:

@@ -18,16 +18,60 @@ from portable_fusions.layout import as_rows, dense
 from portable_fusions.spec import Arguments, Call, Kernel, Launch, Scalars, Tensors
 
 WIDEST_ROW = 16_384  # the statistics are unrolled over the row
-# A row of up to this many steps can be HELD in registers. A wider one is read again, from cache,
-# since Triton's compile time grows with the cube of the accesses that are unrolled.
+# A row of up to this many steps can be HELD in registers. A wider one is read again, from cache.
 _MOST_STEPS_HELD = 12
 
 
 @triton.jit
-def spread(values: tl.tensor) -> tl.tensor:
-    """Repeat each thread's value over its four elements."""
-    fours = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], 4))
-    return tl.reshape(fours, (values.shape[0], values.shape[1] * 4))
+def span(START: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """The hint keeps four elements of a step to a thread, as eager has them, so none must move."""
+    return START + tl.max_contiguous(tl.multiple_of(tl.arange(0, COLUMNS), 4), 4)[None, :]
+
+
+@triton.jit
+def spans(WIDTH: tl.constexpr, STEP: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
+    """A row's columns in tiles of SPAN steps, and what is left in smaller powers of two.
+
+    Triton's compile time grows with the cube of the accesses that are unrolled.
+    """
+    LONGEST: tl.constexpr = SPAN * STEP
+    END: tl.constexpr = (WIDTH + STEP - 1) // STEP * STEP
+    found: tl.tuple = ()
+    for i in tl.static_range(END // LONGEST):
+        found += (span(i * LONGEST, LONGEST),)
+    for level in tl.static_range(1, 4):
+        if END & LONGEST >> level:
+            found += (span(END - END % (2 * LONGEST >> level), LONGEST >> level),)
+    return found
+
+
+@triton.jit
+def halved(tiles: tl.tuple) -> tl.tuple:
+    halves: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        pairs = tl.reshape(tiles[i], (tiles[i].shape[0], 2, tiles[i].shape[1] // 2))
+        first, second = tl.split(tl.permute(pairs, (0, 2, 1)))
+        halves += (first, second)
+    return halves
+
+
+@triton.jit
+def steps_of(tile: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+    """A tile, cut into its steps."""
+    parts: tl.tuple = (tile,)
+    for level in tl.static_range(3):
+        if tile.shape[1] >> level > STEP:
+            parts = halved(parts)
+    return parts
+
+
+@triton.jit
+def spread(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Repeat each thread's value over its four elements of each step."""
+    ROWS: tl.constexpr = values.shape[0]
+    THREADS: tl.constexpr = values.shape[1]
+    fours = tl.broadcast_to(values[:, None, :, None], (ROWS, COLUMNS // (4 * THREADS), THREADS, 4))
+    return tl.reshape(fours, (ROWS, COLUMNS))
 
 
 # fmt: off
@@ -36,34 +80,35 @@ def normalize(
     tiles: tl.tuple, x: tl.tensor, out: tl.tensor, scale: tl.tensor, shift: tl.tensor,
     statistics: tl.tensor, eps: tl.tensor, record: tl.tensor,
     WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, HELD: tl.constexpr,
-    HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr, GUARD: tl.constexpr,
+    SPAN: tl.constexpr, HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
+    GUARD: tl.constexpr,
 ) -> None:
     """Store r(q(q(rstd * (x - mean)) * q(1 + scale)) + shift), rstd = rsqrt(m2 / WIDTH + eps).
 
-    ``tiles`` holds the rows at ``x``. With ``record``, their mean and rstd go to ``statistics``.
+    ``tiles`` holds the rows at ``x``, span by span. With ``record``, their mean and rstd go to
+    ``statistics``.
     """
     STEP: tl.constexpr = 4 * THREADS
-    STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP
-    columns = tl.arange(0, STEP)[None, :]
+    steps: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        steps += steps_of(tiles[i], STEP)
     zero = (record >> 1).to(tl.float32)
-    mean, m2 = moments(tiles, zero, WIDTH, THREADS, LANES, HARDWARE, FMA, SWAP)
+    mean, m2 = moments(steps, zero, WIDTH, THREADS, LANES, HARDWARE, FMA, SWAP)
     rstd = rsqrt(tl.div_rn(m2, WIDTH * 1.0) + eps)
-    means, rstds = spread(mean), spread(rstd)
 
     if HELD:
         # No load can move above a store that might alias it, so all the stores come last.
+        columns = spans(WIDTH, STEP, SPAN)
         results: tl.tuple = ()
-        for i in tl.static_range(STEPS):
-            at = i * STEP + columns
-            results += (finish(tiles[i], means, rstds, out, scale, shift, at, WIDTH, GUARD),)
-        for i in tl.static_range(STEPS):
-            at = i * STEP + columns
-            tl.store(out + at, results[i], at < WIDTH)
+        for i in tl.static_range(len(tiles)):
+            results += (finish(tiles[i], mean, rstd, out, scale, shift, columns[i], WIDTH, GUARD),)
+        for i in tl.static_range(len(tiles)):
+            tl.store(out + columns[i], results[i], columns[i] < WIDTH)
     else:
         for start in range(0, WIDTH, STEP):
-            at = start + columns
+            at = start + tl.arange(0, STEP)[None, :]
             tile = load(x + at, at < WIDTH)
-            result = finish(tile, means, rstds, out, scale, shift, at, WIDTH, GUARD)
+            result = finish(tile, mean, rstd, out, scale, shift, at, WIDTH, GUARD)
             tl.store(out + at, result, at < WIDTH)
 
     if record != 0:
@@ -80,7 +125,8 @@ def finish(
     """Normalize and modulate the tile at columns ``at``."""
     INNER: tl.constexpr = scale.dtype.element_ty
     DTYPE: tl.constexpr = out.dtype.element_ty
-    normed = rounded(rstd * (tile - mean), INNER, GUARD)
+    means, rstds = spread(mean, at.shape[1]), spread(rstd, at.shape[1])
+    normed = rounded(rstds * (tile - means), INNER, GUARD)
     scales, shifts = load(scale + at, at < WIDTH), load(shift + at, at < WIDTH)
     return modulated(normed, scales, shifts, INNER, DTYPE, GUARD).to(DTYPE)
 
@@ -95,23 +141,23 @@ def layer_norm_modulate(
     scale_batch: tl.int32, scale_row: tl.int32,
     shift_batch: tl.int32, shift_row: tl.int32,
     WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, HELD: tl.constexpr,
-    HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
+    SPAN: tl.constexpr, HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """``normalize`` of x."""
     line = lines(total, BLOCK)
     place = (line // rows, line % rows, 0)
     x = seek(x, x_batch, x_row, place, VECTOR)
+    columns = spans(WIDTH, 4 * THREADS, SPAN)
     tiles: tl.tuple = ()
-    for start in tl.static_range(0, WIDTH, 4 * THREADS):
-        at = start + tl.arange(0, 4 * THREADS)[None, :]
-        tiles += (load(x + at, at < WIDTH),)
+    for i in tl.static_range(len(columns)):
+        tiles += (load(x + columns[i], columns[i] < WIDTH),)
     normalize(
         tiles, x, seek(out, out_batch, out_row, place, VECTOR),
         seek(scale, scale_batch, scale_row, place, VECTOR),
         seek(shift, shift_batch, shift_row, place, VECTOR),
         statistics + 2 * line[:, None], eps, record,
-        WIDTH, THREADS, LANES, HELD, HARDWARE, FMA, SWAP, GUARD,
+        WIDTH, THREADS, LANES, HELD, SPAN, HARDWARE, FMA, SWAP, GUARD,
     )
 
 
@@ -128,32 +174,31 @@ def residual_layer_norm_modulate(
     scale_batch: tl.int32, scale_row: tl.int32,
     shift_batch: tl.int32, shift_row: tl.int32,
     WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr, HELD: tl.constexpr,
-    HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
+    SPAN: tl.constexpr, HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
     VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
 ) -> None:
     """residual = r(x + r(gate * update)), and ``normalize`` of that."""
     DTYPE: tl.constexpr = out.dtype.element_ty
-    STEP: tl.constexpr = 4 * THREADS
     line = lines(total, BLOCK)
     place = (line // rows, line % rows, 0)
     residual = seek(residual, out_batch, out_row, place, VECTOR)
     x = seek(x, x_batch, x_row, place, VECTOR)
     gate = seek(gate, gate_batch, gate_row, place, VECTOR)
     update = seek(update, update_batch, update_row, place, VECTOR)
+    columns = spans(WIDTH, 4 * THREADS, SPAN)
     tiles: tl.tuple = ()
-    for start in tl.static_range(0, WIDTH, STEP):
-        at = start + tl.arange(0, STEP)[None, :]
+    for i in tl.static_range(len(columns)):
+        at = columns[i]
         xs, updates = load(x + at, at < WIDTH), load(update + at, at < WIDTH)
         tiles += (gated(xs, load(gate + at, at < WIDTH), updates, DTYPE, DTYPE, GUARD),)
-    for start in tl.static_range(0, WIDTH, STEP):
-        at = start + tl.arange(0, STEP)[None, :]
-        tl.store(residual + at, tiles[start // STEP], at < WIDTH)
+    for i in tl.static_range(len(columns)):
+        tl.store(residual + columns[i], tiles[i], columns[i] < WIDTH)
     normalize(
         tiles, residual, seek(out, out_batch, out_row, place, VECTOR),
         seek(scale, scale_batch, scale_row, place, VECTOR),
         seek(shift, shift_batch, shift_row, place, VECTOR),
         statistics + 2 * line[:, None], eps, record,
-        WIDTH, THREADS, LANES, HELD, HARDWARE, FMA, SWAP, GUARD,
+        WIDTH, THREADS, LANES, HELD, SPAN, HARDWARE, FMA, SWAP, GUARD,
     )
 # fmt: on
 
@@ -184,6 +229,7 @@ def one_pass(op: str, tuning: Tuning, order: NormOrder) -> Kernel:
             constants={
                 **{"WIDTH": rows.width, "THREADS": threads, "LANES": order.lanes},
                 "HELD": rows.width <= held,
+                "SPAN": tuning.span,
                 "HARDWARE": order.hardware_reciprocal,
                 "FMA": not order.rounds_squares,
                 "SWAP": order.swaps_across_waves,

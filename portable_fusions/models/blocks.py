@@ -63,7 +63,7 @@ class BlockCall:
         if reason := needs_gradients(self._block, values) or self._in_parts(context, suspects):
             return self._fall_back(reason)
         try:
-            return self._run_traced(context, where)
+            return self._run_traced(context, first, where)
         finally:
             lookahead.finish()
 
@@ -78,7 +78,7 @@ class BlockCall:
             parts.unpatch(self._block)
         return None
 
-    def _run_traced(self, context: Hashable, where: Device) -> Any:
+    def _run_traced(self, context: Hashable, first: torch.Tensor, where: Device) -> Any:
         forward = type(self._block).forward  # looked up outside the trace: see Forward
         tracer, call = self._tracer, (forward, (self._block, *self._args), self._kwargs)
         untrusted = failure = None
@@ -86,6 +86,7 @@ class BlockCall:
             result = tracer.replay(context, *call)
             if result is NOT_TRACED and not tracer.refusal(context) and not where.is_capturing():
                 lookahead.start_toolchain(where)
+                lookahead.expect_norms(self._block, first)
                 result = tracer.trace(context, *call)
         except Untrusted as stop:
             untrusted = stop.graph, stop.inputs
@@ -107,6 +108,8 @@ class BlockCall:
         reason = graph.fault or (_CAPTURING if where.is_capturing() else None)
         if reason is None:
             try:
+                if lookahead.is_compiling():  # meanwhile, the BLAS and attention can start
+                    audit.rehearse(graph.unfused(), inputs, where)
                 rehearsed = audit.rehearse(graph.module, inputs, where)
             except Unsupported as refusal:
                 reason = graph.fault = f"its trace cannot be checked: {refusal}"

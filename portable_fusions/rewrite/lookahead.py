@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import torch
 from portable_fusions import backends, device, dispatch, layout
 from portable_fusions.compat import present_size, traced_value
 from portable_fusions.kernels import launcher
+from portable_fusions.ops.layer_norm import LAYER_NORM_MODULATE, RESIDUAL_LAYER_NORM_MODULATE
 from portable_fusions.ops.parts import COPY
 from portable_fusions.rewrite.nodes import fused_op
 from portable_fusions.spec import Arguments, Call, Op, Unsupported, View
@@ -29,12 +31,35 @@ def start_toolchain(where: device.Device) -> None:
         _start(COPY, Call(vector, (vector,)), where)
 
 
+def expect_norms(block: torch.nn.Module, hidden: torch.Tensor) -> None:
+    """LayerNorm's kernels are the slowest to compile, and a block shows their width untraced.
+
+    A wrong guess only costs the first call some time.
+    """
+    if torch.is_autocast_enabled(hidden.device.type):
+        return
+    norms = [each for each in block.modules() if type(each) is torch.nn.LayerNorm]
+    widths = Counter(norm.normalized_shape[-1] for norm in norms if not norm.elementwise_affine)
+    for width, count in widths.items():
+        rows = layout.dense((max(1, hidden.shape[:-1].numel()), width), hidden.dtype)
+        calls = [(LAYER_NORM_MODULATE, Call(rows, (rows,) * 3))]
+        if count > 1:  # a later norm follows a residual sum
+            calls.append((RESIDUAL_LAYER_NORM_MODULATE, Call(rows, (rows,) * 5, (rows,))))
+        for op, call in calls:
+            with contextlib.suppress(Unsupported):
+                _start(op, call, device.of(hidden.device))
+
+
 def compile_kernels(graph: torch.fx.Graph) -> None:
     """Start on each fused node's first rung. A launch waits for no other kernel's code."""
     for node in graph.nodes:
         if op := fused_op(node):
             with contextlib.suppress(Unsupported):
                 _start(op, _call(op, node), device.of(traced_value(node.args[0][0]).device))
+
+
+def is_compiling() -> bool:
+    return launcher.is_compiling()
 
 
 def finish() -> None:

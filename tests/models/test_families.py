@@ -5,6 +5,8 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions.cli.workload import Job, Workload
+from portable_fusions.kernels.launcher import Runner
+from portable_fusions.rewrite import lookahead
 from tests.support.checks import assert_identical
 
 # Both streams of a joint block, apart from its attention and its activation.
@@ -51,6 +53,19 @@ def test_the_same_chains_match_at_every_size_and_the_third_costs_nothing(
         binaries = {signature._replace(facts=()) for signature in checks}
         costs.append((len(traces), len(binaries)))
     assert costs[1] == costs[2] == costs[3]
+
+
+@pytest.mark.parametrize(("name", "count"), [("flux2-tiny", 2), ("wan-tiny", 0)])
+def test_the_norms_compiled_before_the_trace_are_those_that_run(
+    name, count, device, checks, monkeypatch
+):
+    early = set()
+    monkeypatch.setattr(lookahead, "start_toolchain", lambda where: None)
+    monkeypatch.setattr(lookahead, "compile_kernels", lambda graph: None)
+    monkeypatch.setattr(Runner, "compile_ahead", lambda self, *_: early.add(self._binary[2:]))
+    list(run(name, device, "bfloat16", sizes=[64], blocks=1))
+    assert len(early) == count
+    assert early <= {(each.dtypes, *dict(each.constants).values()) for each in checks}
 
 
 @pytest.mark.gpu

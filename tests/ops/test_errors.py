@@ -102,6 +102,7 @@ def test_overlap_is_refused_on_every_path(randn):
     ):
         with pytest.raises(ValueError, match="overlaps an input"):
             attempt()
+    torch.compiler.reset()  # or Dynamo would go on skipping the frames that raised
     with FlopCounterMode(display=False), pytest.raises(ValueError, match="overlaps an input"):
         pf.swiglu(gate[:], up, out=gate)
     assert_same_bits(gate, before)
