@@ -28,7 +28,9 @@ for model in llama3-8b qwen3-0.6b qwen2-0.5b; do
     record "$model" compare "$model" --batches 1 --rounds 2
 done
 record llama3-8b-batch compare llama3-8b --batches 8 --rounds 1 --no-cudnn
-record llama3-8b-graphs compare llama3-8b --graphs --batches 1 --rounds 1
+for model in llama3-8b qwen3-0.6b; do
+    record "$model-graphs" compare "$model" --graphs --static --batches 1 --rounds 2
+done
 record linear bench linear_swiglu --no-peers --rows 1 2 4 8 --weights 3072x1024 6912x1536 \
     11008x4096 14336x4096 13824x5120 16384x6144 1024x4096 512x8192
 record ops bench

@@ -20,6 +20,7 @@ from portable_fusions.spec import Arguments, Call, Launch, Scalars, Tensors, Too
 Direct = Callable[[Iterable[int], Scalars], None]
 
 _address = torch.Tensor.data_ptr
+_HOMES_OF_THE_HASH = "triton.runtime.cache", "triton.compiler.compiler"  # the second in 3.4
 _REMEDY = (
     "Triton needs a C compiler (install gcc, or point CC at one), Python's headers "
     "and a writable cache (set TRITON_CACHE_DIR)"
@@ -31,7 +32,8 @@ _compiles: dict[Hashable, threading.Thread] = {}
 _starting = threading.Lock()
 _starting_triton = threading.Lock()
 # But they release it so often that Python's usual 5 ms wait to get it back would stall them.
-_SWITCH_INTERVAL = 2e-4
+# Hashing does so most. After it, so short a wait would only slow the threads that run Python.
+_WHILE_HASHING, _WHILE_COMPILING = 2e-4, 2e-3
 _users_switch_interval: list[float] = []  # while ours holds
 
 
@@ -75,7 +77,7 @@ def _hash_triton() -> None:
 
     Threads that need it at once would each make it, and only after Triton has started.
     """
-    for home in ("triton.runtime.cache", "triton.compiler.compiler"):  # the second in 3.4
+    for home in _HOMES_OF_THE_HASH:
         with contextlib.suppress(Exception):
             importlib.import_module(home).triton_key()
             return
@@ -87,11 +89,6 @@ def _thread_for(key: Hashable, work: Callable[[], None]) -> threading.Thread:
         _compiles[key] = threading.Thread(target=work, name="portable_fusions")
         _compiles[key].start()
     return _compiles[key]
-
-
-def is_compiling() -> bool:
-    with _starting:
-        return any(thread.is_alive() for thread in _compiles.values())
 
 
 def await_compiles() -> None:
@@ -172,6 +169,10 @@ class Runner:
     def compile_ahead(self, target: str, stand_ins: Callable[[], Arguments]) -> None:
         """Fill Triton's cache in another thread. A failure is left for the first launch to meet."""
 
+        def prepare() -> None:
+            _hash_triton()
+            sys.setswitchinterval(_WHILE_COMPILING)
+
         def work() -> None:
             with contextlib.suppress(Exception), self._device.entered():
                 check_toolchain(target)
@@ -184,8 +185,8 @@ class Runner:
         with _starting:
             if not _users_switch_interval:
                 _users_switch_interval.append(sys.getswitchinterval())
-                sys.setswitchinterval(_SWITCH_INTERVAL)
-            hashing = _thread_for(_hash_triton, _hash_triton)
+                sys.setswitchinterval(_WHILE_HASHING)
+            hashing = _thread_for(_hash_triton, prepare)
             _thread_for(self._binary, work)
 
     def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:

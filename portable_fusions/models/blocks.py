@@ -108,8 +108,6 @@ class BlockCall:
         reason = graph.fault or (_CAPTURING if where.is_capturing() else None)
         if reason is None:
             try:
-                if lookahead.is_compiling():  # meanwhile, the BLAS and attention can start
-                    audit.rehearse(graph.unfused(), inputs, where)
                 rehearsed = audit.rehearse(graph.module, inputs, where)
             except Unsupported as refusal:
                 reason = graph.fault = f"its trace cannot be checked: {refusal}"

@@ -44,11 +44,6 @@ class Graph:
         self.module = module
         self.trusted = False
         self.fault: str | None = None
-        self._traced = module.graph
-
-    def unfused(self) -> torch.fx.GraphModule:
-        """The graph as it was before ``module`` was rewritten."""
-        return torch.fx.GraphModule(self.module, self._traced)
 
 
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -112,9 +107,9 @@ class _Traces:
         self.replay = compat.without_tracing(function)
 
     def _backend(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-        graph = Graph(module)
         self._tracer.outcome = outcome = rewrite.rewrite(module)
         self.count += 1
+        graph = Graph(module)
         graph.fault = outcome.refusal
 
         def run(*inputs: Any) -> Any:

@@ -58,10 +58,6 @@ def compile_kernels(graph: torch.fx.Graph) -> None:
                 _start(op, _call(op, node), device.of(traced_value(node.args[0][0]).device))
 
 
-def is_compiling() -> bool:
-    return launcher.is_compiling()
-
-
 def finish() -> None:
     """Wait for all that was started, so that nothing runs on beside the user's code."""
     launcher.await_compiles()

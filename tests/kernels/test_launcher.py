@@ -1,4 +1,6 @@
 import contextlib
+import importlib
+import sys
 import threading
 from unittest import mock
 
@@ -75,7 +77,7 @@ def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(is_loaded
 
 
 def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatch):
-    events, has_started = [], threading.Event()
+    events, has_started, interval = [], threading.Event(), sys.getswitchinterval()
     monkeypatch.setattr(launcher, "check_toolchain", lambda target: has_started.set())
     monkeypatch.setattr(launcher, "_hash_triton", lambda: events.append(has_started.wait(30)))
     monkeypatch.setattr(launcher, "_driver", mock.Mock())
@@ -88,6 +90,13 @@ def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatc
         runner.compile_ahead("cuda", lambda: ((x,), ()))
     launcher.await_compiles()
     assert events == [True, "compile", "compile"]
+    assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
+
+
+@pytest.mark.usefixtures("device")
+def test_triton_keeps_its_hash_where_it_is_looked_for():
+    homes = [importlib.import_module(home) for home in launcher._HOMES_OF_THE_HASH]
+    assert any(hasattr(getattr(home, "triton_key", None), "cache_info") for home in homes)
 
 
 @pytest.mark.gpu
