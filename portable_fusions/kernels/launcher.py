@@ -97,13 +97,22 @@ def await_compiles() -> None:
         return
     with _starting:
         threads = list(_compiles.values())
-    for thread in threads:
-        thread.join()
+    try:
+        for thread in threads:
+            thread.join()
+    except KeyboardInterrupt:
+        with _starting:
+            _restore_switch_interval()
+        raise
     with _starting:
         if not any(thread.is_alive() for thread in _compiles.values()):
             _compiles.clear()
-            if _users_switch_interval:
-                sys.setswitchinterval(_users_switch_interval.pop())
+            _restore_switch_interval()
+
+
+def _restore_switch_interval() -> None:
+    if _users_switch_interval:
+        sys.setswitchinterval(_users_switch_interval.pop())
 
 
 def check_toolchain(target: str) -> None:
@@ -171,7 +180,9 @@ class Runner:
 
         def prepare() -> None:
             _hash_triton()
-            sys.setswitchinterval(_WHILE_COMPILING)
+            with _starting:
+                if _users_switch_interval:
+                    sys.setswitchinterval(_WHILE_COMPILING)
 
         def work() -> None:
             with contextlib.suppress(Exception), self._device.entered():

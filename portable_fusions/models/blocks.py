@@ -86,7 +86,8 @@ class BlockCall:
             result = tracer.replay(context, *call)
             if result is NOT_TRACED and not tracer.refusal(context) and not where.is_capturing():
                 lookahead.start_toolchain(where)
-                lookahead.expect_norms(self._block, first)
+                if not tracer.has_begun(context):
+                    lookahead.expect_norms(self._block, first)
                 result = tracer.trace(context, *call)
         except Untrusted as stop:
             untrusted = stop.graph, stop.inputs

@@ -79,6 +79,10 @@ class Tracer(Group):
                 self._entries[context] = _sorting_errors(_Traces, self)
             return _sorting_errors(self._entries[context].trace, *call)
 
+    def has_begun(self, context: Hashable) -> bool:
+        """Whether a trace has been asked for, even if Dynamo is switched off."""
+        return context in self._entries
+
     def refusal(self, context: Hashable) -> str | None:
         """Why no more traces are made. Those that exist still run."""
         if context in self._entries:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from portable_fusions import backends, device, dispatch, layout
-from portable_fusions.compat import present_size, traced_value
+from portable_fusions.compat import is_autocasting, present_size, traced_value
 from portable_fusions.kernels import launcher
 from portable_fusions.ops.layer_norm import LAYER_NORM_MODULATE, RESIDUAL_LAYER_NORM_MODULATE
 from portable_fusions.ops.parts import COPY
@@ -34,20 +34,19 @@ def start_toolchain(where: device.Device) -> None:
 def expect_norms(block: torch.nn.Module, hidden: torch.Tensor) -> None:
     """LayerNorm's kernels are the slowest to compile, and a block shows their width untraced.
 
-    A wrong guess only costs the first call some time.
+    This is a guess. A wrong one costs the first call some time, and one that fails costs nothing.
     """
-    if torch.is_autocast_enabled(hidden.device.type):
-        return
-    norms = [each for each in block.modules() if type(each) is torch.nn.LayerNorm]
-    widths = Counter(norm.normalized_shape[-1] for norm in norms if not norm.elementwise_affine)
-    for width, count in widths.items():
-        rows = layout.dense((max(1, hidden.shape[:-1].numel()), width), hidden.dtype)
-        calls = [(LAYER_NORM_MODULATE, Call(rows, (rows,) * 3))]
-        if count > 1:  # a later norm follows a residual sum
-            calls.append((RESIDUAL_LAYER_NORM_MODULATE, Call(rows, (rows,) * 5, (rows,))))
-        for op, call in calls:
-            with contextlib.suppress(Unsupported):
-                _start(op, call, device.of(hidden.device))
+    with contextlib.suppress(Exception):
+        if is_autocasting(hidden.device.type):
+            return
+        norms = [each for each in block.modules() if type(each) is torch.nn.LayerNorm]
+        shapes = Counter(norm.normalized_shape for norm in norms if not norm.elementwise_affine)
+        tokens, where = hidden.shape[:-1].numel(), device.of(hidden.device)
+        for (width,), count in shapes.items():
+            rows = layout.dense((tokens, int(width)), hidden.dtype)
+            _start(LAYER_NORM_MODULATE, Call(rows, (rows,) * 3), where)
+            if count > 1:  # a later norm follows a residual sum
+                _start(RESIDUAL_LAYER_NORM_MODULATE, Call(rows, (rows,) * 5, (rows,)), where)
 
 
 def compile_kernels(graph: torch.fx.Graph) -> None:

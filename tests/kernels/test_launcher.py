@@ -93,6 +93,22 @@ def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatc
     assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
 
 
+def test_an_interrupted_wait_puts_the_switch_interval_back(monkeypatch):
+    may_end, interval = threading.Event(), sys.getswitchinterval()
+    monkeypatch.setattr(launcher, "check_toolchain", mock.Mock(side_effect=OSError))
+    monkeypatch.setattr(launcher, "_hash_triton", lambda: may_end.wait(30))
+    where = mock.MagicMock(handle=torch.device("cpu"))
+    call = Call(layout.dense((2,), torch.half), ())
+    Runner(Launch(None, 1, (), {}, {}), call, where).compile_ahead("cuda", None)
+    interrupted = mock.patch.object(threading.Thread, "join", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        launcher.await_compiles()
+    restored = sys.getswitchinterval()
+    may_end.set()
+    launcher.await_compiles()
+    assert restored == sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
+
+
 @pytest.mark.usefixtures("device")
 def test_triton_keeps_its_hash_where_it_is_looked_for():
     homes = [importlib.import_module(home) for home in launcher._HOMES_OF_THE_HASH]

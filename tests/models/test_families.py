@@ -68,6 +68,24 @@ def test_the_norms_compiled_before_the_trace_are_those_that_run(
     assert early <= {(each.dtypes, *dict(each.constants).values()) for each in checks}
 
 
+def test_norms_are_guessed_once_while_dynamo_is_off(device, monkeypatch):
+    guesses = []
+    monkeypatch.setattr(lookahead, "expect_norms", lambda block, hidden: guesses.append(block))
+    work = Workload(Job("qwen-image-tiny", str(device), "bfloat16", seed=0))
+    with torch.compiler.set_stance("force_eager"):
+        work.denoise(work.contender("patched"), 3)
+    assert len(guesses) == 1
+
+
+def test_a_guess_that_fails_starts_nothing(device, randn, monkeypatch):
+    started = []
+    monkeypatch.setattr(Runner, "compile_ahead", lambda *given: started.append(given))
+    nested = torch.nested.nested_tensor([randn(2, 64), randn(3, 64)], layout=torch.jagged)
+    for shape, hidden in [(64, nested), ((), randn(2, 64)), ((2, 64), randn(2, 64))]:
+        lookahead.expect_norms(torch.nn.LayerNorm(shape, elementwise_affine=False), hidden)
+    assert started == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("name", CHAINS)
