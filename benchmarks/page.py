@@ -11,6 +11,7 @@ PAGE = ROOT / "docs" / "performance.md"
 KLEIN = ("flux2-klein-4b-1024", "flux2-klein-4b-512")
 OTHERS = ("flux2-dev", "flux1-dev", "sd3.5-large", "qwen-image", "wan2.1-14b")
 LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b", "qwen2-0.5b")
+DECODERS = ("llama3-8b", "qwen3-0.6b")
 CONTENDERS = ("eager", "patched", "inductor")
 
 
@@ -23,10 +24,6 @@ def table(headers: list[str], rows: list[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:]])
 
 
-def card(run: dict[str, Any]) -> str:
-    return run["device"]["name"].split()[1]
-
-
 def speedup(run: dict[str, Any], label: str) -> float:
     return run["eager"]["step_ms"] / run[label]["step_ms"]
 
@@ -35,7 +32,6 @@ def klein_table() -> str:
     rows = [
         [
             f"{run['size']}²" + (f", rank-{run['lora']} LoRA" if run.get("lora") else ""),
-            card(run),
             label,
             f"{run[label]['step_ms']:.1f}",
             f"{speedup(run, label):.2f}",
@@ -47,7 +43,7 @@ def klein_table() -> str:
         for run in map(record, (*KLEIN, "flux2-klein-4b-lora"))
         for label in filter(run.get, CONTENDERS)
     ]
-    headers = ["Size", "Card", "Model", "Step, ms", "Speed-up", "Outputs that differ"]
+    headers = ["Size", "Model", "Step, ms", "Speed-up", "Outputs that differ"]
     return table([*headers, "Other kernels, ms", "Peak memory, MiB", "Cold first call, s"], rows)
 
 
@@ -115,23 +111,28 @@ def language_table() -> str:
 
 
 def graphs_table() -> str:
-    run = record("llama3-8b-graphs")
-    [batch] = run["batches"]
-    eager, patched, cost = (
-        batch["eager"]["token_ms"],
-        batch["patched"]["token_ms"],
-        batch["capture"],
-    )
-    row = [
-        f"`{run['model']}`",
-        card(run),
-        f"{eager:.1f} / {patched:.1f} ({eager / patched:.2f})",
-        f"{run['weights_ms']:.1f}",
-        f"{cost['seconds']:.2f} s, {cost['device_bytes'] / 2**20:,.0f} MiB",
-        f"{batch['patched']['differing_share']:.0%}",
-    ]
-    headers = ["Preset", "Card", "Each later token, ms", "Streaming the weights, ms"]
-    return table([*headers, "Capture and check", "Logits that differ"], [row])
+    def column(run: dict[str, Any]) -> dict[str, str]:
+        [batch] = run["batches"]
+        cost, later = batch["capture"], run["tokens_out"] - 1
+        runs = [batch[label] for label in ("eager", "patched", "static")]
+
+        def times(of: list[float]) -> str:
+            return " / ".join([f"{of[0]:,.1f}", *(f"{t:,.1f} ({of[0] / t:.2f})" for t in of[1:])])
+
+        return {
+            "Each later token, ms": times([each["token_ms"] for each in runs]),
+            "Prefill and all tokens, ms": times(
+                [each["prefill_ms"] + later * each["token_ms"] for each in runs]
+            ),
+            "Logits that differ": " / ".join(f"{each['differing_share']:.0%}" for each in runs),
+            "Streaming the weights, ms": f"{run['weights_ms']:.1f}",
+            "Capture and check": f"{cost['seconds']:.2f} s, {cost['device_bytes'] >> 20:,} MiB",
+            "Loading and verifying its own kernels": f"{cost['kernel_seconds']:.2f} s",
+        }
+
+    columns = [column(record(f"{name}-graphs")) for name in DECODERS]
+    rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
+    return table(["", *(f"`{name}`" for name in DECODERS)], rows)
 
 
 def linear_table() -> str:
@@ -217,7 +218,7 @@ def draw_chart(path: Path) -> None:
         drawn = axes.barh(places, [speedup(r, label) for r in runs], 0.38, color=color, label=name)
         notes = [f"{speedup(r, label):.2f}, {r[label]['differing_share']:.0%} differ" for r in runs]
         axes.bar_label(drawn, notes, padding=3, fontsize=8)
-    axes.set_yticks(range(len(runs)), [f"{r['model']}, {r['size']}², {card(r)}" for r in runs])
+    axes.set_yticks(range(len(runs)), [f"{r['model']}, {r['size']}²" for r in runs])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.2)

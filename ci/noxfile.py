@@ -204,7 +204,7 @@ def no_triton(session: nox.Session) -> None:
 @nox.session
 def ipex(session: nox.Session) -> None:
     """The oldest torch, with IPEX imported."""
-    session.install("-e", f"{ROOT}[dev,ipex]")
+    session.install("-e", f"{ROOT}[dev,ipex]", "torchao==0.13.*")  # newer ones need a newer torch
     suite(session, TEST_ON="interpreter", TEST_WITH_IPEX="1")
 
 
