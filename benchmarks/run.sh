@@ -1,5 +1,5 @@
 #!/bin/sh
-# Measures all that docs/performance.md shows, into a folder of JSON records.
+# Measures all that the tables of docs/performance.md show, into a folder of JSON records.
 set -eu
 records=${1:-$(dirname "$0")/records}
 

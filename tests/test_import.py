@@ -24,6 +24,7 @@ from portable_fusions.cli import main
 x = torch.randn(4, 8, device=device.available()[0].handle)
 assert torch.equal(pf.gated_residual(x, x, x), x + x * x)
 assert main(["info"]) == main(["verify"]) == main(["compare", "flux2-tiny", "--rounds=1"]) == 0
+assert main(["bench", "swiglu", "--tokens=2", "--width=8", "--rounds=1", "--no-peers"]) == 0
 """
     output = python("-c", WITHOUT_TRITON + program)
     assert "Triton is not installed" in output

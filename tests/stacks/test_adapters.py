@@ -57,6 +57,17 @@ def test_an_adapter_added_after_the_first_call_and_then_switched(either):
 
 
 @pytest.mark.thorough
+def test_fused_and_unloaded_by_diffusers(flux):
+    flux.patch()
+    bare = flux.check_all_fused()
+    flux.change(add())
+    flux.check_all_fused()
+    for change in (lambda model: model.fuse_lora(), lambda model: model.unload_lora()):
+        flux.change(change)
+        assert not torch.equal(flux.check_all_fused(), bare)
+
+
+@pytest.mark.thorough
 def test_any_number_of_scales_takes_few_traces(flux, traces):
     flux.change(add())
     flux.patch()
