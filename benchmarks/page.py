@@ -24,6 +24,11 @@ def table(headers: list[str], rows: list[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:]])
 
 
+def beside_eager(eager: float, *others: float) -> str:
+    """Eager's time, then each other time with its speed-up."""
+    return " / ".join([f"{eager:,.1f}", *(f"{t:,.1f} ({eager / t:.2f})" for t in others)])
+
+
 def speedup(run: dict[str, Any], label: str) -> float:
     return run["eager"]["step_ms"] / run[label]["step_ms"]
 
@@ -91,7 +96,7 @@ def floor_table() -> str:
 def language_table() -> str:
     def cell(batch: dict[str, Any], key: str) -> str:
         eager, patched = batch["eager"][key], batch["patched"][key]
-        return f"{eager:.1f} / {patched:.1f} ({eager / patched:.2f})" if eager else ""
+        return beside_eager(eager, patched) if eager else ""
 
     rows = [
         [
@@ -115,14 +120,10 @@ def graphs_table() -> str:
         [batch] = run["batches"]
         cost, later = batch["capture"], run["tokens_out"] - 1
         runs = [batch[label] for label in ("eager", "patched", "static")]
-
-        def times(of: list[float]) -> str:
-            return " / ".join([f"{of[0]:,.1f}", *(f"{t:,.1f} ({of[0] / t:.2f})" for t in of[1:])])
-
         return {
-            "Each later token, ms": times([each["token_ms"] for each in runs]),
-            "Prefill and all tokens, ms": times(
-                [each["prefill_ms"] + later * each["token_ms"] for each in runs]
+            "Each later token, ms": beside_eager(*(each["token_ms"] for each in runs)),
+            "Prefill and all tokens, ms": beside_eager(
+                *(each["prefill_ms"] + later * each["token_ms"] for each in runs)
             ),
             "Logits that differ": " / ".join(f"{each['differing_share']:.0%}" for each in runs),
             "Streaming the weights, ms": f"{run['weights_ms']:.1f}",
@@ -139,11 +140,10 @@ def linear_table() -> str:
     rows = []
     for weight, group in itertools.groupby(record("linear")["ops"], lambda row: row["weight"]):
         runs = list(group)
-        times = [(run["eager"]["us"], run["fused"]["us"]) for run in runs]
         rows.append(
             [
                 "{:,} \N{MULTIPLICATION SIGN} {:,}".format(*weight),
-                *(f"{eager:.1f} / {fused:.1f} ({eager / fused:.2f})" for eager, fused in times),
+                *(beside_eager(run["eager"]["us"], run["fused"]["us"]) for run in runs),
                 f"{runs[0]['copy_us']:.1f}",
                 f"{runs[-1]['eager']['host_us']:.0f} / {runs[-1]['fused']['host_us']:.0f}",
                 str(sum(run["fused"]["differing"] for run in runs)),
