@@ -9,6 +9,7 @@ import torch
 
 from ci.native import building, machine_code
 from ci.native.building import VENDORS, Case
+from portable_fusions.kernels import launcher
 from portable_fusions.ops.residual import GATED_RESIDUAL
 from tests.support import planted, registries
 
@@ -70,6 +71,16 @@ def test_machine_code(case):
     if case.target != "sm90":  # whose tilings are its own
         assert compiled.metadata.shared <= MOST_SHARED_BYTES[VENDORS[case.target]]
     assert dataclasses.replace(case, tokens=101).build().hash == compiled.hash
+
+
+def test_the_outline_of_a_kernel_has_its_signature(case):
+    def parameters(compiled):
+        return {name: "*" if "*" in kind else kind for name, kind in compiled.src.signature.items()}
+
+    if VENDORS[case.target] == "xpu":
+        pytest.skip("Intel's Triton on PyPI is older than any that the launcher is for")
+    outline = launcher._outline(case.planned()[0].source)
+    assert [*parameters(outline).items()] == [*parameters(case.build()).items()]
 
 
 def test_control_with_no_alignment(target):

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from subprocess import CalledProcessError
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from portable_fusions import compat
 from portable_fusions.device import Device
+from portable_fusions.kernels import threads
 from portable_fusions.spec import Arguments, Call, Launch, Scalars, Tensors, ToolchainError
 
 Direct = Callable[[Iterable[int], Scalars], None]
@@ -26,15 +27,10 @@ _REMEDY = (
     "and a writable cache (set TRITON_CACHE_DIR)"
 )
 
-
-# Triton's compilers release the interpreter's lock, so threads shorten a first call.
-_compiles: dict[Hashable, threading.Thread] = {}
-_starting = threading.Lock()
-_starting_triton = threading.Lock()
-# But they release it so often that Python's usual 5 ms wait to get it back would stall them.
+# Triton releases the interpreter's lock so often that the usual 5 ms wait for it would stall it.
 # Hashing does so most. After it, so short a wait would only slow the threads that run Python.
 _WHILE_HASHING, _WHILE_COMPILING = 2e-4, 2e-3
-_users_switch_interval: list[float] = []  # while ours holds
+_starting_triton = threading.Lock()
 
 
 class _Launchers:
@@ -83,36 +79,23 @@ def _hash_triton() -> None:
             return
 
 
-def _thread_for(key: Hashable, work: Callable[[], None]) -> threading.Thread:
-    """Call it with ``_starting`` held."""
-    if key not in _compiles:
-        _compiles[key] = threading.Thread(target=work, name="portable_fusions")
-        _compiles[key].start()
-    return _compiles[key]
+def start_hashing() -> threading.Thread:
+    """Begin the first step of any compile. It needs no device, and Triton must be imported."""
+
+    def work() -> None:
+        _hash_triton()
+        threads.change_interval(_WHILE_COMPILING)
+
+    return threads.start(_hash_triton, work)
 
 
-def await_compiles() -> None:
-    """Wait for each ``compile_ahead``, and put the interpreter's switch interval back."""
-    if not _compiles:
-        return
-    with _starting:
-        threads = list(_compiles.values())
-    try:
-        for thread in threads:
-            thread.join()
-    except KeyboardInterrupt:
-        with _starting:
-            _restore_switch_interval()
-        raise
-    with _starting:
-        if not any(thread.is_alive() for thread in _compiles.values()):
-            _compiles.clear()
-            _restore_switch_interval()
-
-
-def _restore_switch_interval() -> None:
-    if _users_switch_interval:
-        sys.setswitchinterval(_users_switch_interval.pop())
+def _outline(source: Any) -> Any:
+    """As much of a compiled kernel as its launcher's code depends on. All pointers are alike."""
+    signature = {
+        each.name: "constexpr" if each.is_constexpr else each.annotation_type or "*i8"
+        for each in source.params
+    }
+    return SimpleNamespace(src=SimpleNamespace(signature=signature), metadata=None)
 
 
 def check_toolchain(target: str) -> None:
@@ -178,33 +161,29 @@ class Runner:
     def compile_ahead(self, target: str, stand_ins: Callable[[], Arguments]) -> None:
         """Fill Triton's cache in another thread. A failure is left for the first launch to meet."""
 
-        def prepare() -> None:
-            _hash_triton()
-            with _starting:
-                if _users_switch_interval:
-                    sys.setswitchinterval(_WHILE_COMPILING)
+        def build_launcher() -> None:
+            with contextlib.suppress(Exception):  # it wants the metadata once the module is built
+                _launchers.build(_outline(self._launch.source))
 
         def work() -> None:
             with contextlib.suppress(Exception), self._device.entered():
                 check_toolchain(target)
+                building = threads.start((self._binary, _outline), build_launcher)
                 hashing.join()
                 tensors, scalars = stand_ins()
                 outs = tensors[:1] * self._results
                 tensors, scalars = self.arguments(tensors, scalars)
-                _launchers.build(self._compile(*outs, *tensors, *scalars))
+                compiled = self._compile(*outs, *tensors, *scalars)
+                building.join()
+                _launchers.build(compiled)  # in case the outline did not serve
 
-        with _starting:
-            if not _users_switch_interval:
-                _users_switch_interval.append(sys.getswitchinterval())
-                sys.setswitchinterval(_WHILE_HASHING)
-            hashing = _thread_for(_hash_triton, prepare)
-            _thread_for(self._binary, work)
+        hashing = start_hashing()
+        threads.start(self._binary, work)
+        threads.switch_every(_WHILE_HASHING if hashing.is_alive() else _WHILE_COMPILING)
 
     def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:
-        with _starting:
-            ahead = _compiles.get(self._binary)
-        if ahead is not None:
-            ahead.join()
+        threads.join(_hash_triton)
+        threads.join(self._binary)
         try:
             try:
                 direct = self._bind(self._compile(*tensors, *scalars))

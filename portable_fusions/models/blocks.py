@@ -87,7 +87,7 @@ class BlockCall:
             if result is NOT_TRACED and not tracer.refusal(context) and not where.is_capturing():
                 lookahead.start_toolchain(where)
                 if not tracer.has_begun(context):
-                    lookahead.expect_norms(self._block, first)
+                    lookahead.expect_norms(self._block, first, where)
                 result = tracer.trace(context, *call)
         except Untrusted as stop:
             untrusted = stop.graph, stop.inputs

@@ -13,6 +13,7 @@ from portable_fusions.models.blocks import BlockForward, repeated_blocks
 from portable_fusions.models.forwards import Forward, comes_from, forward_of
 from portable_fusions.models.leaves import UNRECOGNISED, LeafForward, Leaves, patch_leaf
 from portable_fusions.models.tracing import Tracer
+from portable_fusions.rewrite import lookahead
 
 Model = TypeVar("Model")
 
@@ -28,6 +29,8 @@ def patch(model: Model, *, graphs: bool = False) -> Model:
         raise TypeError(f"graphs must be True or False, not {graphs!r}")
     modules = _modules(model)
     blocks = list(repeated_blocks(modules))
+    if blocks:
+        lookahead.expect_kernels(blocks[0])
     tracers = {_design(block): Tracer(type(block).__name__) for block in blocks}
     for block in blocks:
         slots.install(block, BlockForward, tracers[_design(block)])

@@ -16,11 +16,19 @@ import torch
 
 from portable_fusions import backends, device, dispatch, layout
 from portable_fusions.compat import is_autocasting, present_size, traced_value
-from portable_fusions.kernels import launcher
+from portable_fusions.kernels import launcher, threads
 from portable_fusions.ops.layer_norm import LAYER_NORM_MODULATE, RESIDUAL_LAYER_NORM_MODULATE
 from portable_fusions.ops.parts import COPY
 from portable_fusions.rewrite.nodes import fused_op
 from portable_fusions.spec import Arguments, Call, Op, Unsupported, View
+
+
+def expect_kernels(block: torch.nn.Module) -> None:
+    """For a block that has just been patched. Triton's hash is best made before a trace begins."""
+    weight = next(block.parameters(), None)
+    is_on_gpu = weight is not None and weight.device.type in ("cuda", "xpu")
+    if is_on_gpu and not dispatch.obstacle() and not backends.triton_problem():
+        launcher.start_hashing()
 
 
 @functools.cache
@@ -31,7 +39,7 @@ def start_toolchain(where: device.Device) -> None:
         _start(COPY, Call(vector, (vector,)), where)
 
 
-def expect_norms(block: torch.nn.Module, hidden: torch.Tensor) -> None:
+def expect_norms(block: torch.nn.Module, hidden: torch.Tensor, where: device.Device) -> None:
     """LayerNorm's kernels are the slowest to compile, and a block shows their width untraced.
 
     This is a guess. A wrong one costs the first call some time, and one that fails costs nothing.
@@ -41,7 +49,7 @@ def expect_norms(block: torch.nn.Module, hidden: torch.Tensor) -> None:
             return
         norms = [each for each in block.modules() if type(each) is torch.nn.LayerNorm]
         shapes = Counter(norm.normalized_shape for norm in norms if not norm.elementwise_affine)
-        tokens, where = hidden.shape[:-1].numel(), device.of(hidden.device)
+        tokens = hidden.shape[:-1].numel()
         for (width,), count in shapes.items():
             rows = layout.dense((tokens, int(width)), hidden.dtype)
             _start(LAYER_NORM_MODULATE, Call(rows, (rows,) * 3), where)
@@ -59,7 +67,7 @@ def compile_kernels(graph: torch.fx.Graph) -> None:
 
 def finish() -> None:
     """Wait for all that was started, so that nothing runs on beside the user's code."""
-    launcher.await_compiles()
+    threads.finish()
 
 
 def _start(op: Op, call: Call, where: device.Device) -> None:

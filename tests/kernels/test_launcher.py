@@ -9,7 +9,7 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions import dispatch, layout
-from portable_fusions.kernels import launcher
+from portable_fusions.kernels import launcher, threads
 from portable_fusions.kernels.launcher import Runner
 from portable_fusions.spec import Call, Launch
 from tests.support.checks import EAGER, OPS, arguments, assert_fused, assert_identical
@@ -77,6 +77,7 @@ def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(is_loaded
 
 
 def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatch):
+    threads.finish()
     events, has_started, interval = [], threading.Event(), sys.getswitchinterval()
     monkeypatch.setattr(launcher, "check_toolchain", lambda target: has_started.set())
     monkeypatch.setattr(launcher, "_hash_triton", lambda: events.append(has_started.wait(30)))
@@ -88,12 +89,42 @@ def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatc
             Launch(source, 1, (), {"BLOCK": block}, {}), Call(layout.view_of(x), ()), where
         )
         runner.compile_ahead("cuda", lambda: ((x,), ()))
-    launcher.await_compiles()
+    threads.finish()
     assert events == [True, "compile", "compile"]
     assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
 
 
+def test_a_launcher_is_built_while_its_kernel_compiles(monkeypatch):
+    together, met = threading.Barrier(2, timeout=30), []
+    monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
+    monkeypatch.setattr(launcher, "_hash_triton", lambda: None)
+    driver = mock.Mock(launcher_cls=lambda src, metadata: metadata or met.append(together.wait()))
+    monkeypatch.setattr(launcher, "_driver", lambda: driver)
+    source = mock.Mock(params=[], warmup=lambda *a, **k: met.append(together.wait()))
+    where, x = mock.MagicMock(handle=torch.device("cpu")), torch.zeros(2)
+    runner = Runner(Launch(source, 1, (), {}, {}), Call(layout.view_of(x), ()), where)
+    runner.compile_ahead("cuda", lambda: ((x,), ()))
+    threads.finish()
+    assert sorted(met) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "hashes"), [("cuda", "auto", 1), ("cuda", "off", 0), ("cpu", "auto", 0)]
+)
+def test_patching_a_block_on_a_gpu_begins_the_hash(kind, mode, hashes, device, monkeypatch):
+    intervals, users = [], sys.getswitchinterval()
+    monkeypatch.setattr(launcher, "_hash_triton", lambda: intervals.append(sys.getswitchinterval()))
+    model, weight = torch.nn.Sequential(torch.nn.ReLU()), mock.Mock(device=torch.device(kind))
+    model._repeated_blocks, model[0].parameters = ["ReLU"], lambda: iter([weight])
+    threads.finish()
+    with pf.mode(mode):
+        pf.patch(model)
+    threads.finish()
+    assert intervals == [users] * hashes
+
+
 def test_an_interrupted_wait_puts_the_switch_interval_back(monkeypatch):
+    threads.finish()
     may_end, interval = threading.Event(), sys.getswitchinterval()
     monkeypatch.setattr(launcher, "check_toolchain", mock.Mock(side_effect=OSError))
     monkeypatch.setattr(launcher, "_hash_triton", lambda: may_end.wait(30))
@@ -102,10 +133,10 @@ def test_an_interrupted_wait_puts_the_switch_interval_back(monkeypatch):
     Runner(Launch(None, 1, (), {}, {}), call, where).compile_ahead("cuda", None)
     interrupted = mock.patch.object(threading.Thread, "join", side_effect=KeyboardInterrupt)
     with interrupted, pytest.raises(KeyboardInterrupt):
-        launcher.await_compiles()
+        threads.finish()
     restored = sys.getswitchinterval()
     may_end.set()
-    launcher.await_compiles()
+    threads.finish()
     assert restored == sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
 
 

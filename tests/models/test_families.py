@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import portable_fusions as pf
+from portable_fusions import device as devices
 from portable_fusions.cli.workload import Job, Workload
 from portable_fusions.kernels.launcher import Runner
 from portable_fusions.rewrite import lookahead
@@ -70,7 +71,7 @@ def test_the_norms_compiled_before_the_trace_are_those_that_run(
 
 def test_norms_are_guessed_once_while_dynamo_is_off(device, monkeypatch):
     guesses = []
-    monkeypatch.setattr(lookahead, "expect_norms", lambda block, hidden: guesses.append(block))
+    monkeypatch.setattr(lookahead, "expect_norms", lambda block, *_: guesses.append(block))
     work = Workload(Job("qwen-image-tiny", str(device), "bfloat16", seed=0))
     with torch.compiler.set_stance("force_eager"):
         work.denoise(work.contender("patched"), 3)
@@ -82,7 +83,8 @@ def test_a_guess_that_fails_starts_nothing(device, randn, monkeypatch):
     monkeypatch.setattr(Runner, "compile_ahead", lambda *given: started.append(given))
     nested = torch.nested.nested_tensor([randn(2, 64), randn(3, 64)], layout=torch.jagged)
     for shape, hidden in [(64, nested), ((), randn(2, 64)), ((2, 64), randn(2, 64))]:
-        lookahead.expect_norms(torch.nn.LayerNorm(shape, elementwise_affine=False), hidden)
+        norm = torch.nn.LayerNorm(shape, elementwise_affine=False)
+        lookahead.expect_norms(norm, hidden, devices.of(device))
     assert started == []
 
 

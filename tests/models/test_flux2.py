@@ -85,13 +85,10 @@ def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces
 
 
 def test_a_first_call_leaves_no_thread_behind_and_the_switch_interval_as_it_was(model, inputs):
-    def state():
-        ours = [each for each in threading.enumerate() if each.name == "portable_fusions"]
-        return ours, sys.getswitchinterval()
-
-    before = state()
+    interval = sys.getswitchinterval()
     model(**inputs())
-    assert state() == before
+    assert not [each for each in threading.enumerate() if each.name == "portable_fusions"]
+    assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
 
 
 @pytest.mark.thorough
