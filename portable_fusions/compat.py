@@ -27,6 +27,7 @@ _function_mode_at = _find("_C._get_function_stack_at")
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing"))
 _tensor_guard = _find("_C._dynamo.guards.TensorGuards")
+_dict_version = _find("_C._dynamo.guards.dict_version")
 _fused_rms_norm = _find("_fused_rms_norm")
 _forward_ad = torch.autograd.forward_ad
 _module_globals = vars(torch.nn.modules.module)
@@ -216,6 +217,28 @@ def bears_on_inference(key: str) -> bool:
 
 
 _IDLE_ENDINGS = "_with_kwargs", "_always_called", "_non_persistent_buffers_set"
+
+
+def dict_versions(dicts: list[dict[Any, Any]]) -> list[int]:
+    """For each, a number that changes with any write. Only where :func:`has_dict_versions`."""
+    return [*map(_dict_version, dicts)]
+
+
+@functools.cache
+def has_dict_versions() -> bool:
+    """Whether torch keeps them, and Python tells it of each way to write a module's attribute."""
+    if _dict_version is None:
+        return False
+    module: Any = torch.nn.Module()
+    state, seen = vars(module), set()
+    for value in range(100):  # so often that Python specializes the code
+        seen.add(_dict_version(state))
+        module.added = value
+        seen.add(_dict_version(state))
+        module.training = value
+        seen.add(_dict_version(state))
+        del module.added
+    return len(seen) == 300
 
 
 def has_global_forward_hooks() -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from portable_fusions import backends, device, gate, layout, products
+from portable_fusions import backends, compat, device, gate, layout, products
 from portable_fusions.kernels.launcher import Runner
 from portable_fusions.spec import (
     DTYPES,
@@ -125,7 +125,7 @@ def _check_operands(op: Op, operands: Tensors) -> None:
         raise Unsupported("gradients are needed: call it under torch.no_grad()")
     if any(tensor.is_neg() or tensor.is_conj() for tensor in operands):
         raise Unsupported("a tensor is a lazily negated or conjugated view")
-    if op.autocasts_to_fp32 and dtype != torch.float32 and torch.is_autocast_enabled(where.type):
+    if op.autocasts_to_fp32 and dtype != torch.float32 and compat.is_autocasting(where.type):
         raise Unsupported("autocast runs this op in float32")
-    if op.uses_blas and torch.is_autocast_enabled(where.type):
+    if op.uses_blas and compat.is_autocasting(where.type):
         raise Unsupported("autocast chooses the dtype of matrix products")

@@ -37,6 +37,12 @@ def test_likeness_sees_every_difference_but_the_data(change, randn):
     assert not is_alike(UNLIKE[change](randn(1, 2, 3)))
 
 
+@pytest.mark.parametrize("version", [None, len])
+def test_dict_versions_that_miss_a_write_are_not_used(version, monkeypatch):
+    monkeypatch.setattr(compat, "_dict_version", version)
+    assert not compat.has_dict_versions.__wrapped__()
+
+
 def test_likeness_sees_autocast(device, randn):
     is_alike = compat.likeness(randn(2, 3))
     with torch.autocast(device.type, torch.bfloat16):

@@ -15,7 +15,7 @@ from tests.support import planted, registries
 
 # For each 16-bit value that a kernel stores, going by the formula in its docstring.
 ROUNDINGS = {
-    0: ["copy"],
+    0: ["copy", "append_keys_values"],
     1: [
         *("layer_norm_modulate_fp32", "gated_residual_fp32", "gelu_tanh", "rms_norm"),
         *("gemma_rms_norm", "rope", "strided_rope", "complex_rope", "rms_norm_rope.two_pass"),

@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from portable_fusions.kernels import half_rope, heads, layer_norm, linear, pointwise, residual_norm
+from portable_fusions.kernels import (
+    append,
+    half_rope,
+    heads,
+    layer_norm,
+    linear,
+    pointwise,
+    residual_norm,
+)
 from portable_fusions.kernels.common import Tuning
 from portable_fusions.kernels.orders import MeanOrder, NormOrder
 from portable_fusions.spec import Kernel
@@ -122,4 +130,5 @@ def _portable(tuning: Tuning) -> tuple[Kernel, ...]:
         *(heads.mean_two_pass(op, tuning, *steps) for op, steps in _SPELLED_RMS_NORMS.items()),
         half_rope.kernel("half_rope", tuning),
         half_rope.kernel("partial_half_rope", tuning),
+        append.kernel("append_keys_values", tuning),
     )

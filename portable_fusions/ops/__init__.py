@@ -10,6 +10,7 @@ import torch
 
 from portable_fusions import dispatch
 from portable_fusions.ops import (
+    append,
     half_rope,
     layer_norm,
     linear,
@@ -55,6 +56,7 @@ OPS = (
     linear.LINEAR_QKV,
     rms_norm.RESIDUAL_LLAMA_RMS_NORM,
     rms_norm.RESIDUAL_GEMMA_RMS_NORM,
+    append.APPEND,
 )
 
 

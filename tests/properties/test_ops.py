@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from portable_fusions import dispatch
 from portable_fusions.ops import OPS
+from portable_fusions.ops.append import APPEND
 from portable_fusions.ops.linear import LINEAR_QKV
 from portable_fusions.ops.rms_norm import RESIDUAL_GEMMA_RMS_NORM, RESIDUAL_LLAMA_RMS_NORM
 from portable_fusions.spec import DTYPES, dtype_name
@@ -32,6 +33,9 @@ def shapes(draw, op, like, is_large):
         rows = draw(st.sampled_from([64, 24, 130])) * (1 + (len(like) == 2))
         return [(*outer[:2], width), *[(rows, width)] * (len(like) - 1)]
     ends = [max(width * each.shape[-1] // like[0].shape[-1], 1) for each in like]
+    if op is APPEND:
+        batch, heads, length = (draw(sizes) for _ in range(3))
+        return [(batch, heads, n, width) for n in (length, length, *[draw(usually(1, 2))] * 2)]
     if op.own_shapes:
         batch, tokens, *heads = (draw(sizes) for _ in range(4))
         table = (draw(usually(batch, 1)), tokens, ends[-1])

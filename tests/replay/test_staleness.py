@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import portable_fusions as pf
+from portable_fusions import compat
 from tests.support.checks import thorough
 from tests.support.twins import CAPTURED, REPLAYED
 
@@ -49,6 +50,18 @@ def set_attention(model):
 def test_a_change_to_the_layers_is_captured_anew(change, warm):
     warm.change(change)
     assert warm.check(steps=2) == ANEW
+
+
+@pytest.mark.parametrize("has_versions", [True, *thorough(False)])
+def test_a_write_counts_only_if_it_changes_something(has_versions, build, monkeypatch):
+    if not has_versions:
+        monkeypatch.setattr(compat, "has_dict_versions", lambda: False)
+    twins = build()
+    assert twins.check(steps=1) == {CAPTURED: 1}
+    twins.change(lambda model: model.train().eval())
+    assert twins.check(steps=1) == {REPLAYED: 1}
+    twins.change(set_eps)
+    assert twins.check(steps=1) == {CAPTURED: 1}
 
 
 @pytest.mark.thorough

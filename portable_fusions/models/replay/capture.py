@@ -1,11 +1,12 @@
 """One form of step as a chain of graphs, cut wherever a layer writes the cache and attends.
 
-Those two calls stay eager's, with their true shapes, which is why no bit changes.
+Those two run in the gaps, with their true shapes, which is why no bit changes.
 """
 
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +16,14 @@ from portable_fusions import bits
 from portable_fusions.graphs import Pool
 from portable_fusions.models import attending
 from portable_fusions.models.attending import Lookup
+from portable_fusions.models.replay.gaps import Arguments, Gap, Gaps
 from portable_fusions.models.replay.steps import Call, Inputs, Opaque, Step, like
 from portable_fusions.models.symbols import CONSTANTS
 from portable_fusions.spec import Unsupported
 
 Run = Callable[[Any, list[Call]], Any]  # from the hidden states, through these layers
 
-_KEYS, _VALUES = Opaque(-2), Opaque(-1)  # what the cache returns, at the end of a step's list
+_KEYS, _VALUES = Opaque(), Opaque()  # what the cache returns
 _IRREGULAR = "its layers do not each write the cache and then call transformers' attention"
 
 
@@ -63,33 +65,6 @@ def _listening(listen: Callable[..., Any], work: Callable[[], Any]) -> Any:
         attending.listener.reset(token)
 
 
-class _Arguments(NamedTuple):
-    """Of a call that a layer made during capture."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def give_to(self, function: Callable[..., Any], values: list[Any]) -> Any:
-        args = [values[each.index] if type(each) is Opaque else each for each in self.args]
-        return function(*args, **_filled(self.kwargs, values))
-
-
-def _filled(options: dict[str, Any], values: list[Any]) -> dict[str, Any]:
-    return {
-        key: values[x.index] if type(x) is Opaque else _filled(x, values) if type(x) is dict else x
-        for key, x in options.items()
-    }
-
-
-class _Gap(NamedTuple):
-    """What runs between two graphs. Its tensors are their buffers."""
-
-    update: _Arguments
-    lookup: Lookup
-    attention: _Arguments
-    result: torch.Tensor
-
-
 class _Cache(Opaque):
     """Notes an update and writes nothing."""
 
@@ -97,22 +72,28 @@ class _Cache(Opaque):
 
     def __init__(self) -> None:
         super().__init__()
-        self.updates: list[_Arguments] = []
+        self.updates: list[tuple[Any, Any, Arguments]] = []
 
-    def update(self, *args: Any, **kwargs: Any) -> tuple[Opaque, Opaque]:
-        _require_fixed(args[2:], kwargs)
-        self.updates.append(_Arguments(args, kwargs))
+    def update(self, key: Any, value: Any, /, *args: Any, **kwargs: Any) -> tuple[Opaque, Opaque]:
+        _require_fixed(args, kwargs)
+        self.updates.append((key, value, Arguments(args, kwargs)))
         return _KEYS, _VALUES
 
 
 class Capture:
-    """Captures ``run`` on an observed step, and raises unless a replay gives the same bits."""
+    """Captures ``run`` on an observed step, and raises unless a replay gives the same bits.
+
+    ``kernel_seconds`` is the part of that time in which the gaps' kernels were verified.
+    """
 
     def __init__(self, pool: Pool, seen: Observed, run: Run) -> None:
-        self._gaps: list[_Gap] = []
-        _, *self._graphs = pool.capture(functools.partial(self._record, seen, run))
-        self._lookups = {gap.lookup.arguments: gap.lookup for gap in self._gaps}
+        self._gaps: list[Gap] = []
+        _, *graphs = pool.capture(functools.partial(self._record, seen, run))
+        self._replay_first, *self._replays = (graph.replay for graph in graphs)
         self._check(seen)
+        start = time.perf_counter()
+        self.gaps = Gaps(self._gaps, seen.inputs.cache)
+        self.kernel_seconds = time.perf_counter() - start
 
     def _record(self, seen: Observed, run: Run, cut: Callable[[], None]) -> None:
         step, inputs, heard, _ = seen
@@ -135,7 +116,8 @@ class Capture:
             _require_fixed(args[4:], kwargs)
             cut()
             result = results[len(self._gaps)]
-            self._gaps.append(_Gap(cache.updates[-1], lookup, _Arguments(args, kwargs), result))
+            options = Arguments(args[4:], kwargs)
+            self._gaps.append(Gap(*cache.updates[-1], lookup, args[0], args[1], options, result))
             return result, Opaque()
 
         calls = [
@@ -149,29 +131,20 @@ class Capture:
     def _check(self, seen: Observed) -> None:
         """Replay with attention's recorded results in place of the cache and of attention."""
         self._start(seen.inputs)
-        for gap, graph, attended in zip(self._gaps, self._graphs[1:], seen.heard, strict=True):
-            _require_same((gap.attention.args[1], *gap.update.args[:2]), attended[:3])
+        for gap, replay, attended in zip(self._gaps, self._replays, seen.heard, strict=True):
+            _require_same((gap.query, gap.key, gap.value), attended[:3])
             gap.result.copy_(attended.result)
-            graph.replay()
+            replay()
         _require_same([self._result], [seen.result])
 
     def _start(self, inputs: Inputs) -> None:
         for buffer, tensor in zip(self._buffers, inputs.copied, strict=True):
             buffer.copy_(tensor)
-        self._graphs[0].replay()
-
-    def attention_functions(self) -> dict[Any, Any]:
-        """What each of its layers' lookups gives now."""
-        return {key: lookup.function() for key, lookup in self._lookups.items()}
+        self._replay_first()
 
     def replay(self, inputs: Inputs, attend: dict[Any, Any]) -> Any:
         self._start(inputs)
-        update = inputs.cache.update
-        values = [*inputs.passed, None, None]
-        for gap, graph in zip(self._gaps, self._graphs[1:], strict=True):
-            values[-2:] = gap.update.give_to(update, values)
-            gap.result.copy_(gap.attention.give_to(attend[gap.lookup.arguments], values)[0])
-            graph.replay()
+        self.gaps.run(inputs, attend, self._replays)
         return self._result.clone()
 
 
@@ -180,7 +153,8 @@ def _require_fixed(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     for nested in [each for each in kwargs.values() if type(each) is dict]:
         _require_fixed((), nested)
     given = [*args, *(each for each in kwargs.values() if type(each) is not dict)]
-    if any(type(each) not in (*CONSTANTS, Opaque, torch.nn.Parameter) for each in given):
+    computed = (each for each in given if type(each) is not Opaque or each.index is None)
+    if any(type(each) not in (*CONSTANTS, torch.nn.Parameter) for each in computed):
         raise Unsupported("its layers compute more for attention than queries, keys and values")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
@@ -151,7 +152,7 @@ def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
         if known is None and len(epoch.captures) < MOST_CAPTURES:
             return _capture(group, epoch, form, pool, observe(step, inputs))
         if isinstance(known, Capture):
-            attend = known.attention_functions()
+            attend = known.gaps.attention_functions()
             if all(map(_is_stock, attend.values())):
                 _count(_REPLAYED)
                 return known.replay(inputs, attend)
@@ -179,7 +180,8 @@ def _place(inputs: Inputs, epoch: _Epoch) -> Device:
         raise Unsupported("its cache is empty")
     if {tensor.device for tensor in inputs.copied} != epoch.watch.devices:
         raise Unsupported("its input is not on the device of its layers")
-    if reason := needs_gradients(epoch.watch.layers[0], inputs.copied):
+    kept = (each for part in parts for each in vars(part).values())  # such as a trained prefix
+    if reason := needs_gradients(epoch.watch.layers[0], itertools.chain(inputs.copied, kept)):
         raise Unsupported(reason)
     return device.of(hidden.device)
 
@@ -196,10 +198,13 @@ def _capture(
         _count(Decision(None, why))
     else:
         taken = None if free is None else free - (where.free_memory() or 0)
-        seconds = time.perf_counter() - start - made.kernel_seconds
+        for_kernels = made.kernel_seconds + made.capture.kernel_seconds
+        seconds = time.perf_counter() - start - for_kernels
         epoch.captures[form] = made.capture
-        group.costs[len(seen.result)] = Cost(seconds, taken, made.kernel_seconds)
-        left = Counter(f"{name}: {why}" for name, why in made.left.items())
+        group.costs[len(seen.result)] = Cost(seconds, taken, for_kernels)
+        left = Counter(
+            f"{name}: {why}" for name, why in (made.left | made.capture.gaps.left).items()
+        )
         group.outcome = Outcome(Counter([_REPLAY]), left)
         _count(_CAPTURED)
     return seen.result

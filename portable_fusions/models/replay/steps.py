@@ -100,10 +100,14 @@ class Inputs:
         self.copied: list[torch.Tensor] = [step.hidden]
         self.passed: list[Any] = []
         self.places: dict[int, range | int] = {}
-        calls = [
-            (layer, *kwargs, *map(self._place, (*args, *kwargs.values())))
-            for layer, args, kwargs in step.calls
-        ]
+        calls: list[Hashable] = []
+        known: dict[Hashable, Hashable] = {}
+        for layer, args, kwargs in step.calls:
+            given = (*args, *kwargs.values())
+            key = (*kwargs, *map(id, given))  # most layers get the very same arguments
+            if key not in known:
+                known[key] = (*kwargs, *map(self._place, given))
+            calls += layer, known[key]
         # Its keyword differs between versions of transformers.
         self.cache: Any = next((x for x in self.passed if hasattr(x, "get_seq_length")), None)
         if not all(map(_is_copyable, self.copied)):

@@ -52,8 +52,12 @@ class _State:
         for owner in owners:
             self._note(vars(owner), found)
         self._empty = [each for each in found.values() if not each]  # most, and quick to check
-        self._containers = [each for each in found.values() if each]
-        self._copies = [copy.copy(each) for each in self._containers]
+        full = [each for each in found.values() if each]
+        dicts = [each for each in full if type(each) is dict] if compat.has_dict_versions() else []
+        self._dicts, self._versions = dicts, compat.dict_versions(dicts)
+        self._dict_copies = [*map(dict.copy, dicts)]
+        self._others = [each for each in full if not dicts or type(each) is not dict]
+        self._other_copies = [*map(copy.copy, self._others)]
 
     def _note(self, container: Any, found: dict[int, Any]) -> None:
         if id(container) in found:
@@ -74,9 +78,20 @@ class _State:
 
     def holds(self) -> bool:
         try:
-            return not any(self._empty) and self._containers == self._copies
+            is_same = not any(self._empty) and self._others == self._other_copies
+            return is_same and self._dicts_hold()
         except (RuntimeError, TypeError, ValueError):  # two different tensors were compared
             return False
+
+    def _dicts_hold(self) -> bool:
+        """Only those that were written to are compared: a write may have changed nothing."""
+        versions = compat.dict_versions(self._dicts)
+        if versions != self._versions:
+            states = zip(versions, self._versions, self._dicts, self._dict_copies, strict=True)
+            if any(new != old and now != before for new, old, now, before in states):
+                return False
+            self._versions = versions
+        return True
 
 
 class _Weights:

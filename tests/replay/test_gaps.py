@@ -1,0 +1,124 @@
+"""The launches between two graphs, and the caches that must keep to their own code."""
+
+import functools
+
+import pytest
+import torch
+from transformers.cache_utils import Cache, DynamicLayer
+
+import portable_fusions as pf
+from portable_fusions import dispatch
+from portable_fusions.ops.append import APPEND
+from tests.support.checks import DTYPES, assert_identical, calls, counts, thorough
+from tests.support.twins import CAPTURED, REPLAYED
+
+
+def launches(twins, steps, **options):
+    """Of the append and of the copy, in replayed steps."""
+    before = counts(twins.model)
+    assert twins.check(steps=steps, **options) == {REPLAYED: steps}
+    made = counts(twins.model) - before
+    return [sum(n for (op, *_), n in made.items() if op == name) for name in (APPEND.name, "copy")]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 70, 96), (1, 1, 1, 6)], ids=str)
+def test_the_kernel_takes_a_token_from_inside_a_packed_projection(shape, randn):
+    batch, heads, _, width = shape
+    new = randn(batch, 1, 3 * heads, width).transpose(1, 2).chunk(3, dim=1)[1:]
+    operands = randn(*shape), randn(*shape), *new
+    with calls() as made:
+        for pair in zip(dispatch.run(APPEND, operands), APPEND.eager(*operands), strict=True):
+            assert_identical(*pair)
+    assert made[0][0] == APPEND.name
+
+
+def test_each_layer_takes_one_append_and_one_copy_at_any_length(build):
+    twins = build(blocks=2)
+    assert twins.check(batch=2, steps=1) == {CAPTURED: 1}
+    steps = 3 if twins.device.type == "cpu" else 70
+    assert launches(twins, steps, batch=2) == [2 * steps] * 2
+
+
+@pytest.mark.thorough
+def test_a_sliding_layer_keeps_its_own_update(build):
+    twins = build("gemma2-tiny", blocks=2)
+    twins.check(steps=1)
+    assert launches(twins, steps=1) == [1, 2]
+
+
+def crop(layer):
+    layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
+
+
+def misalign(layer):
+    shape = layer.values.shape
+    layer.values = torch.nn.functional.pad(layer.values.flatten(), (1, 0))[1:].view(shape)
+
+
+def meddling(twins, change):
+    """A decoding in which the cache's first layer is changed before the first step."""
+
+    def decode(model, **options):
+        def before(module, args, kwargs):
+            for cache in (each for each in kwargs.values() if hasattr(each, "layers")):
+                if cache.get_seq_length() == 2 and not changed:
+                    changed.append(change(cache.layers[0]))
+
+        changed = []
+        with model.model.register_forward_pre_hook(before, with_kwargs=True):
+            return twins.decode(model, **options)
+
+    return decode
+
+
+@pytest.mark.parametrize("change", [crop, *thorough(misalign)])
+def test_keys_in_another_layout_go_to_the_caches_own_code(change, build):
+    twins = build()
+    twins.check(batch=2, steps=1)
+    assert launches(twins, steps=2, batch=2, run=meddling(twins, change)) == [1, 2]
+
+
+@pytest.mark.parametrize("owner", [DynamicLayer, *thorough(Cache)])
+@pytest.mark.parametrize("is_captured", [True, *thorough(False)])
+def test_an_update_that_does_more_is_called(owner, is_captured, build, monkeypatch):
+    twins, stock = build(), owner.update
+
+    @functools.wraps(stock)
+    def negating(self, key, value, *args, **kwargs):
+        return stock(self, key, value.neg(), *args, **kwargs)
+
+    @functools.wraps(stock)
+    def counting(self, *args, **kwargs):
+        self.updates = getattr(self, "updates", 0) + 1
+        return stock(self, *args, **kwargs)
+
+    if is_captured:
+        twins.check(steps=1)
+    monkeypatch.setattr(owner, "update", negating if is_captured else counting)
+    twins.check(steps=1)
+    assert launches(twins, steps=1) == [0, 1]
+
+
+@pytest.mark.thorough
+def test_without_the_kernels_the_report_says_so(build, use_ladders, default_backend):
+    use_ladders(**{**default_backend.ladders, APPEND.name: (), "copy": ()})
+    twins = build()
+    twins.check(steps=1)
+    assert launches(twins, steps=1) == [0, 0]
+    assert f"{APPEND.name}: " in str(pf.report(twins.model))
+
+
+@pytest.mark.thorough
+def test_a_cache_that_needs_gradients_gets_them(warm):
+    warm.change(lambda model: model.requires_grad_(False))
+
+    def gradient(model):
+        tokens = torch.ones(1, 2, dtype=torch.long, device=warm.device)
+        made = model.model(tokens, use_cache=True)
+        [(name, cache)] = [each for each in made.items() if hasattr(each[1], "layers")]
+        prefix = cache.layers[0].values.requires_grad_()
+        result = model.model(tokens[:, 1:], **{name: cache}).last_hidden_state
+        return [result.detach(), *torch.autograd.grad(result.sum(), prefix)]
+
+    warm.check_uncaptured("gradients are needed", run=gradient)
