@@ -8,6 +8,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 import portable_fusions as pf
 from portable_fusions import dispatch
+from portable_fusions.models.replay import appending
 from portable_fusions.ops.append import APPEND
 from tests.support.checks import DTYPES, assert_identical, calls, counts, thorough
 from tests.support.twins import CAPTURED, REPLAYED
@@ -89,15 +90,46 @@ def test_an_update_that_does_more_is_called(owner, is_captured, build, monkeypat
         return stock(self, key, value.neg(), *args, **kwargs)
 
     @functools.wraps(stock)
-    def counting(self, *args, **kwargs):
-        self.updates = getattr(self, "updates", 0) + 1
-        return stock(self, *args, **kwargs)
+    def spying(self, key, *args, **kwargs):
+        assert type(key) is torch.Tensor
+        return stock(self, key, *args, **kwargs)
 
     if is_captured:
         twins.check(steps=1)
-    monkeypatch.setattr(owner, "update", negating if is_captured else counting)
+    monkeypatch.setattr(owner, "update", negating if is_captured else spying)
     twins.check(steps=1)
     assert launches(twins, steps=1) == [0, 1]
+
+
+@pytest.mark.thorough
+def test_stock_code_that_asks_for_more_state_is_called(build, monkeypatch):
+    twins, stock = build(), DynamicLayer.update
+
+    def update(self, *args, **kwargs):
+        return None if getattr(self, "budget", None) else stock(self, *args, **kwargs)
+
+    monkeypatch.setattr(DynamicLayer, "update", update)
+    monkeypatch.setattr(DynamicLayer.update, "__module__", stock.__module__)
+    monkeypatch.setattr(appending, "_is_unwrapped_stock", lambda function: True)
+    twins.check(steps=1)
+    assert launches(twins, steps=1) == [0, 1]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_with_no_memory_to_plan_an_append_the_cache_does_it(is_captured, build, monkeypatch):
+    twins, choose = build(), dispatch.choose
+
+    def short(op, *arguments):
+        if op is APPEND:
+            raise torch.OutOfMemoryError
+        return choose(op, *arguments)
+
+    if is_captured:
+        twins.check(steps=1)  # which plans for two and three tokens
+    monkeypatch.setattr(dispatch, "choose", short)
+    twins.check(steps=1)
+    assert launches(twins, steps=3) == [2 * is_captured, 3]
 
 
 @pytest.mark.thorough

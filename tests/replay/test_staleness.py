@@ -1,7 +1,9 @@
 """Whatever changes, a step is captured anew or runs uncaptured."""
 
+import copy
 import functools
 import inspect
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -62,6 +64,28 @@ def test_a_write_counts_only_if_it_changes_something(has_versions, build, monkey
     assert twins.check(steps=1) == {REPLAYED: 1}
     twins.change(set_eps)
     assert twins.check(steps=1) == {CAPTURED: 1}
+
+
+def test_a_hook_in_a_table_that_was_replaced_by_an_equal_one_runs(warm):
+    warm.change(lambda model: setattr(projection(model), "_forward_hooks", OrderedDict()))
+    assert warm.check(steps=1) == {REPLAYED: 1}
+    warm.change(lambda model: projection(model).register_forward_hook(lambda *io: -io[2]))
+    warm.check_uncaptured("has a hook", steps=1)
+
+
+@pytest.mark.thorough
+def test_a_layer_swapped_into_a_list_that_was_rebuilt_runs(warm):
+    def rebuild(model):
+        del model.model.layers[1:]  # which removes nothing
+
+    def swap(model):
+        model.model.layers[0] = copy.deepcopy(model.model.layers[0])
+        projection(model).weight.data.neg_()
+
+    warm.change(rebuild)
+    assert warm.check(steps=1) == {REPLAYED: 1}
+    warm.change(swap)
+    assert warm.check(steps=2) == ANEW
 
 
 @pytest.mark.thorough

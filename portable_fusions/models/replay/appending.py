@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from portable_fusions import compat, dispatch, layout, ledger
+from portable_fusions import compat, device, dispatch, layout, ledger
 from portable_fusions.kernels.launcher import Direct
 from portable_fusions.models.symbols import Recorder, Symbol
 from portable_fusions.ops.append import APPEND
@@ -19,13 +20,26 @@ Append = Callable[[int, torch.Tensor, torch.Tensor], Tensors | None]
 Kept = tuple[Direct, ledger.Entry]
 
 _FORMULA = "[{0}, {0}]".format("[cat([keys, key], -2), cat([values, value], -2)]")
+_NO_ROOM = "too little free memory to prepare its launch"
 
 
+@contextlib.contextmanager
+def _room_needed() -> Iterator[None]:
+    """Eager's own calls need less memory than planning does, so they may still succeed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not device.is_out_of_memory(error):
+            raise
+        raise Unsupported(_NO_ROOM) from None
+
+
+@_room_needed()
 def direct_launch(op: Op, tensors: Tensors, out: torch.Tensor | None = None) -> Kept:
     """Run the op's verified kernel once, and keep its launch. The caller must mind the layouts."""
     plan = dispatch.choose(op, tensors, (), out)
     if plan.runner is None:
-        raise Unsupported(plan.decision.reason)
+        raise Unsupported(plan.decision.reason if plan.final else _NO_ROOM)
     plan.runner(None if out is None else (out,), tensors, ())
     if plan.runner.direct is None:
         raise Unsupported("this Triton's ordinary launch is slower than eager")
@@ -35,16 +49,23 @@ def direct_launch(op: Op, tensors: Tensors, out: torch.Tensor | None = None) -> 
 def only_appends(cache: Any, index: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether ``cache.update(key, value, index, ...)`` is the op, stored and returned.
 
-    It runs on symbols, and on stand-ins that have no other state for it to read.
+    transformers' own code is run on symbols, and on stand-ins with no other state for it to read.
     """
     if type(index) is not int or not 0 <= index < len(cache.layers):
         return False
-    recorder = Recorder()
-    keys, values, key, value = (Symbol(recorder, n) for n in ("keys", "values", "key", "value"))
-    layer = SimpleNamespace(keys=keys, values=values, is_initialized=True)
     update = type(cache.layers[index]).update
-    whole = SimpleNamespace(
-        layers=[None] * index + [SimpleNamespace(update=update.__get__(layer))],
+    if not all(map(_is_unwrapped_stock, (type(cache).update, update))):
+        return False
+    recorder = Recorder()
+
+    class StandIn(SimpleNamespace):
+        def __getattr__(self, name: str) -> Any:
+            recorder.refuse()
+
+    keys, values, key, value = (Symbol(recorder, n) for n in ("keys", "values", "key", "value"))
+    layer = StandIn(keys=keys, values=values, is_initialized=True)
+    whole = StandIn(
+        layers=[None] * index + [StandIn(update=update.__get__(layer))],
         offloading=False,
         layer_class_to_replicate=getattr(cache, "layer_class_to_replicate", None),
     )
@@ -57,6 +78,12 @@ def only_appends(cache: Any, index: Any, args: tuple[Any, ...], kwargs: dict[str
     return formula == _FORMULA and len(vars(layer)) == len(vars(whole)) == 3
 
 
+def _is_unwrapped_stock(function: Any) -> bool:
+    """Unlike its ``__module__``, a function's globals are not taken over by a wrapper."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("transformers.") and not hasattr(function, "__wrapped__")
+
+
 class Appender:
     """For the layers that append like this one. Making it verifies the kernel, or raises.
 
@@ -64,20 +91,25 @@ class Appender:
     """
 
     def __init__(self, cache: Any, index: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        layer = cache.layers[index]
         self._index, self._new = index, (key, value)
-        self._code = type(cache).update, type(cache.layers[index]).update
-        self._launches: dict[int, Kept] = {}  # by the length's power of two, which sets the grid
-        self._launch_for(key.new_zeros(cache.layers[index].keys.shape))
+        self._code = type(cache).update, type(layer).update
+        # By the length's power of two, which sets the grid. The layer has just been appended to.
+        first = direct_launch(APPEND, (layer.keys, layer.values, key, value))
+        self._launches = {layer.get_seq_length().bit_length(): first}
 
     def takes(self, cache: Any, index: int, key: torch.Tensor, value: torch.Tensor) -> bool:
         is_same = type(cache.layers[index]).update is self._code[1]
         return is_same and [*map(layout.view_of, (key, value))] == [*map(layout.view_of, self._new)]
 
-    def _launch_for(self, like: torch.Tensor) -> Kept:
-        size = like.shape[2].bit_length()
+    def _prepare(self, length: int) -> tuple[Kept, Callable[[Any], bool]]:
+        """The launch for keys of this length, and a test for their layout."""
+        size = length.bit_length()
+        with _room_needed():
+            like = self._allocator(length)()
         if size not in self._launches:
             self._launches[size] = direct_launch(APPEND, (like, like, *self._new))
-        return self._launches[size]
+        return self._launches[size], compat.likeness(like)
 
     def for_step(self, cache: Any, ran: list[ledger.Entry]) -> Append | None:
         """It takes layers as long as this one is now, and notes each launch in ``ran``."""
@@ -85,16 +117,12 @@ class Appender:
         first = layers[self._index] if self._index < len(layers) else None
         if first is None or type(cache).update is not outer or type(first).update is not inner:
             return None
-        (batch, heads, _, width), length = self._new[0].shape, first.get_seq_length()
-        like = self._allocator((batch, heads, length, width))()
+        length = first.get_seq_length()
         try:
-            launch, entry = self._launch_for(like)
+            (launch, entry), is_alike = self._prepare(length)
         except Unsupported:
             return None
-        is_alike, allocate = (
-            compat.likeness(like),
-            self._allocator((batch, heads, length + 1, width)),
-        )
+        allocate = self._allocator(length + 1)
 
         def append(index: int, key: torch.Tensor, value: torch.Tensor) -> Tensors | None:
             layer = layers[index] if index < len(layers) else None
@@ -115,8 +143,9 @@ class Appender:
 
         return append
 
-    def _allocator(self, shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+    def _allocator(self, length: int) -> Callable[[], torch.Tensor]:
         key = self._new[0]
+        shape = (*key.shape[:2], length, key.shape[-1])
         return compat.allocator(
             shape, layout.dense(shape, key.dtype).strides, key.dtype, key.device
         )

@@ -86,11 +86,16 @@ class _State:
     def _dicts_hold(self) -> bool:
         """Only those that were written to are compared: a write may have changed nothing."""
         versions = compat.dict_versions(self._dicts)
-        if versions != self._versions:
-            states = zip(versions, self._versions, self._dicts, self._dict_copies, strict=True)
-            if any(new != old and now != before for new, old, now, before in states):
-                return False
-            self._versions = versions
+        if versions == self._versions:
+            return True
+        for place, (version, known) in enumerate(zip(versions, self._versions, strict=True)):
+            if version != known:
+                now, before = self._dicts[place], self._dict_copies[place]
+                if now != before:
+                    return False
+                # An equal container in place of a watched one can change with no write to this.
+                if all(now[key] is value for key, value in before.items()):
+                    self._versions[place] = version
         return True
 
 
