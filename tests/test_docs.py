@@ -1,5 +1,6 @@
 """Runs each Python example of the README and the docs, with small checkpoints for the real ones."""
 
+import importlib.metadata
 import re
 
 import pytest
@@ -39,6 +40,11 @@ def test_the_examples_run_and_fuse(page, device, tmp_path, monkeypatch):
     if page == "graphs.md" and device.type == "cpu":
         graphs.attach(monkeypatch)
     source = "\n".join(PAGES[page])
+    is_installed = importlib.metadata.entry_points(
+        group="torch_dynamo_backends", name="portable_fusions"
+    )
+    if 'backend="portable_fusions"' in source and not is_installed:
+        pytest.skip("the package is not installed")
     smaller = {'"cuda"': repr(str(device)), "4608": "8"}
     if "from_pretrained" in source:
         smaller |= save_checkpoints(tmp_path, device)
