@@ -1,6 +1,5 @@
 """Runs each Python example of the README and the docs, with small checkpoints for the real ones."""
 
-import importlib.metadata
 import re
 
 import pytest
@@ -12,7 +11,7 @@ from portable_fusions.cli import loading, pipeline
 from portable_fusions.cli.workload import Job, Workload
 from tests.support import graphs
 from tests.support.checks import calls
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, skip_unless_installed
 
 PAGES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
@@ -40,11 +39,8 @@ def test_the_examples_run_and_fuse(page, device, tmp_path, monkeypatch):
     if page == "graphs.md" and device.type == "cpu":
         graphs.attach(monkeypatch)
     source = "\n".join(PAGES[page])
-    is_installed = importlib.metadata.entry_points(
-        group="torch_dynamo_backends", name="portable_fusions"
-    )
-    if 'backend="portable_fusions"' in source and not is_installed:
-        pytest.skip("the package is not installed")
+    if 'backend="portable_fusions"' in source:
+        skip_unless_installed()
     smaller = {'"cuda"': repr(str(device)), "4608": "8"}
     if "from_pretrained" in source:
         smaller |= save_checkpoints(tmp_path, device)

@@ -88,7 +88,7 @@ def test_a_first_call_leaves_no_thread_behind_and_the_switch_interval_as_it_was(
     interval = sys.getswitchinterval()
     model(**inputs())
     assert not [each for each in threading.enumerate() if each.name == "portable_fusions"]
-    assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
+    assert sys.getswitchinterval() == interval
 
 
 @pytest.mark.thorough

@@ -83,7 +83,7 @@ def test_keys_in_another_layout_go_to_the_caches_own_code(change, build):
 @pytest.mark.parametrize("owner", [DynamicLayer, *thorough(Cache)])
 @pytest.mark.parametrize("is_captured", [True, *thorough(False)])
 def test_an_update_that_does_more_is_called(owner, is_captured, build, monkeypatch):
-    twins, stock = build(), owner.update
+    twins, stock, seen = build(), owner.update, set()
 
     @functools.wraps(stock)
     def negating(self, key, value, *args, **kwargs):
@@ -91,7 +91,7 @@ def test_an_update_that_does_more_is_called(owner, is_captured, build, monkeypat
 
     @functools.wraps(stock)
     def spying(self, key, *args, **kwargs):
-        assert type(key) is torch.Tensor
+        seen.add(type(key))
         return stock(self, key, *args, **kwargs)
 
     if is_captured:
@@ -99,6 +99,7 @@ def test_an_update_that_does_more_is_called(owner, is_captured, build, monkeypat
     monkeypatch.setattr(owner, "update", negating if is_captured else spying)
     twins.check(steps=1)
     assert launches(twins, steps=1) == [0, 1]
+    assert seen == (set() if is_captured else {torch.Tensor})
 
 
 @pytest.mark.thorough

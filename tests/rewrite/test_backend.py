@@ -1,6 +1,5 @@
 """``torch.compile(backend="portable_fusions")`` on a module of the user's own."""
 
-import importlib.metadata
 from unittest import mock
 
 import pytest
@@ -13,7 +12,7 @@ from portable_fusions.kernels.launcher import Runner
 from portable_fusions.rewrite import stretches
 from portable_fusions.rewrite.backend import compile_graph
 from tests.support.checks import assert_identical, calls
-from tests.support.processes import python
+from tests.support.processes import python, skip_unless_installed
 
 
 class Block(torch.nn.Module):
@@ -36,8 +35,7 @@ def block(device, dtype):
 
 
 def test_it_is_found_by_name_without_an_import():
-    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="portable_fusions"):
-        pytest.skip("the package is not installed")
+    skip_unless_installed()
     program = """
 import sys, torch
 function = lambda a, b: torch.nn.functional.silu(a) * b

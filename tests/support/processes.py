@@ -1,12 +1,20 @@
 """Running Python afresh, outside the simulation."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 WITHOUT_TRITON = "import sys; sys.modules['triton'] = None\n"
+
+
+def skip_unless_installed():
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="portable_fusions"):
+        pytest.skip("the package is not installed")
 
 
 def python(*arguments, **variables):
