@@ -19,6 +19,15 @@ import torch
 from portable_fusions import compat
 
 GPU_TYPES = ("cuda", "xpu", "mps")
+_MOST_LANES = 64
+# The CPU's allocator, a driver that loads a kernel, and Level Zero raise a plain RuntimeError.
+_NO_ROOM = (
+    "out of memory",
+    "can't allocate memory",
+    "_ERROR_OUT_OF_DEVICE_MEMORY",
+    "_ERROR_OUT_OF_HOST_MEMORY",
+    "_ERROR_OUT_OF_RESOURCES",
+)
 
 
 class HostEvent:
@@ -85,6 +94,10 @@ class Device:
     def most_threads(self) -> int:
         """In one work-group."""
         return int(getattr(self._properties, "max_work_group_size", 1024))
+
+    def can_launch(self, programs: int, warps: int) -> bool:
+        """HIP and Intel's launcher count a launch's threads in 32 bits, and silently wrap."""
+        return self.vendor == "cuda" or programs * warps * _MOST_LANES < 2**32
 
     @property
     def execution_units(self) -> int:
@@ -192,10 +205,9 @@ class Device:
         return None if free is None else int(free)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    # The CPU's allocator, and a driver that loads a kernel, raise it as a plain RuntimeError.
-    said = "out of memory" in str(error) or "can't allocate memory" in str(error)
-    return said or isinstance(error, torch.OutOfMemoryError)
+def is_out_of_memory(error: BaseException) -> bool:
+    said = str(error)
+    return isinstance(error, torch.OutOfMemoryError) or any(each in said for each in _NO_ROOM)
 
 
 def _module_for(device_type: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions import backends, bits, ipex, layout
+from portable_fusions import backends, bits, ipex, layout, locks
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.kernels import launcher
 from portable_fusions.spec import (
@@ -28,7 +27,7 @@ from portable_fusions.spec import (
 )
 
 VERIFIED = "verified identical to eager on this device"
-_LONGEST_PAUSE = 256  # calls between two attempts while memory is short
+_LONGEST_PAUSE = 256  # calls between two attempts that give no verdict
 
 
 class Deferred(Unsupported):
@@ -80,9 +79,9 @@ class Trial:
         return dataclasses.replace(self, call=call, launch=self.kernel.plan(call))
 
 
-_lock = threading.RLock()
+_lock = locks.new()
 _verdicts: dict[Signature, Any] = {}  # what its examination returned or, as a str, why it is out
-_pauses: dict[Signature, tuple[int, int]] = {}  # calls left to sit out, and the next pause
+_pauses: dict[Signature, tuple[int, int, str]] = {}  # calls to sit out, the next pause, and why
 
 
 def admit(trial: Trial, examine: Callable[[Trial], Any] | None = None) -> Any:
@@ -108,13 +107,20 @@ def _judge(trial: Trial, examine: Callable[[Trial], Any]) -> None:
     if reason := backends.refusal(trial.device):  # the toolchain has just failed another kernel
         raise Unsupported(reason)
     signature = trial.signature
-    short_of_memory = Deferred("too little free memory to verify the kernel: it is retried later")
-    calls_left, pause = _pauses.get(signature, (0, 0))
-    if calls_left:  # running out of memory is slow, so it must not happen on every call
-        _pauses[signature] = (calls_left - 1, pause)
-        raise short_of_memory
+    calls_left, pause, why = _pauses.get(signature, (0, 0, ""))
+    if calls_left:  # a failed attempt is slow, so it must not happen on every call
+        _pauses[signature] = (calls_left - 1, pause, why)
+        raise Deferred(why)
+
+    def postponed(cause: object) -> Deferred:
+        why = f"{cause}: it is retried later"
+        _pauses[signature] = (pause, min(2 * pause + 1, _LONGEST_PAUSE), why)
+        return Deferred(why)
+
     try:
         _verdicts[signature] = examine(trial)
+    except Deferred as cause:
+        raise postponed(cause) from None
     except Unsupported as refusal:
         _verdicts[signature] = str(refusal)
     except ToolchainError as error:
@@ -131,8 +137,7 @@ def _judge(trial: Trial, examine: Callable[[Trial], Any]) -> None:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        _pauses[signature] = (pause, min(2 * pause + 1, _LONGEST_PAUSE))
-        raise short_of_memory from None
+        raise postponed("too little free memory to verify the kernel") from None
 
 
 def _warn(message: str) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from contextvars import ContextVar
 
-from portable_fusions import modes
+from portable_fusions import locks, modes
 from portable_fusions.spec import Decision, FallbackError
 
 Entry = tuple[str, str | None, str, float | None]  # what was called, and the decision's fields
@@ -14,7 +13,7 @@ Ledger = Counter[Entry]
 
 process: Ledger = Counter()
 owner: ContextVar[Ledger | None] = ContextVar("portable_fusions.ledger", default=None)
-_counting = threading.RLock()
+_counting = locks.new()
 
 
 def record(name: str, decision: Decision) -> None:

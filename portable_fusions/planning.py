@@ -65,6 +65,8 @@ def plan(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -
 
 
 def _admit(trial: gate.Trial) -> tuple[Launch, Decision]:
+    if not trial.device.can_launch(trial.launch.programs, trial.launch.options["num_warps"]):
+        raise Unsupported("the launch has more threads than this device counts in 32 bits")
     if trial.kernel.multiplies:
         return products.admit(trial)
     gate.admit(trial)

@@ -19,7 +19,7 @@ from portable_fusions import bits, compat, gate, modes
 from portable_fusions.device import Device
 from portable_fusions.gate import Trial
 from portable_fusions.kernels.launcher import Runner
-from portable_fusions.spec import Decision, Launch, Unsupported
+from portable_fusions.spec import Decision, Launch, Unsupported, first_line
 
 NO_MIRROR = "the BLAS sums this shape in an order that the kernel cannot mirror"
 _MOST_SLICES = 32
@@ -135,5 +135,8 @@ def measure_speedup(where: Device, eager: Callable[[], Any], fused: Callable[[],
         work()
         events.append((start, where.record_event()))
     events[-1][1].synchronize()
-    times = [float(start.elapsed_time(end)) for start, end in events]
+    try:
+        times = [float(start.elapsed_time(end)) for start, end in events]
+    except RuntimeError as error:  # now and then, Level Zero has no time for an event
+        raise gate.Deferred(f"the device gave no timing ({first_line(error)})") from None
     return (statistics.median(times[0::2]) - _GAPS_MS) / statistics.median(times[1::2])

@@ -38,8 +38,20 @@ def test_modes_nest_and_are_restored_after_an_error(randn):
 
 
 def test_unknown_mode_names_the_valid_ones():
-    with pytest.raises(ValueError, match="off, auto, approximate"), pf.mode("fast"):
-        pass
+    with pytest.raises(ValueError, match="off, auto, approximate"):
+        pf.mode("fast")
+
+
+def test_a_mode_without_a_with_block_says_that_it_has_no_effect():
+    with pytest.warns(RuntimeWarning, match=r"no effect: write `with pf.mode\('off'\):`"):
+        pf.mode("off")
+
+
+def test_a_mode_decorates_a_function(randn):
+    x, check = randn(4, 64), pf.mode("off")(assert_eager)
+    for _ in range(2):
+        check(pf.packed_swiglu, x, because="mode is off")
+    assert_fused(pf.packed_swiglu, x)
 
 
 def test_the_environment_sets_the_default_mode():

@@ -1,10 +1,13 @@
 """Dispatch on simulated XPU, ROCm and MPS devices, through torch's old and new device APIs."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 
 import portable_fusions as pf
-from portable_fusions import backends
+from portable_fusions import backends, gate
 from portable_fusions.kernels.launcher import Runner
 from tests.support import registries
 from tests.support.checks import arguments, assert_eager, assert_fused
@@ -114,3 +117,39 @@ def test_an_unknown_forced_registry_is_named(simulate, monkeypatch, randn):
     simulate("xpu")
     with pytest.raises(ValueError, match="'tpu' in PORTABLE_FUSIONS_REGISTRY; valid registries"):
         pf.swiglu(randn(8), randn(8))
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize("vendor", ["cuda", "rocm", "xpu"])
+def test_a_launch_whose_threads_overflow_32_bits_is_refused(vendor, simulate, randn):
+    machine, x = simulate(vendor), randn(2, 64)
+    ladders = backends.for_device(machine.device).ladders
+    kernel = ladders["packed_swiglu"][-1]
+    huge = dataclasses.replace(
+        kernel, plan=lambda call: dataclasses.replace(kernel.plan(call), programs=2**26)
+    )
+    ladders["packed_swiglu"] = (huge,)
+    with mock.patch.object(gate, "admit"):  # which would run it
+        decision = pf.explain(pf.packed_swiglu, x)
+    assert (decision.kernel is None) == ("32 bits" in decision.reason) == (vendor != "cuda")
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize("code", ["OUT_OF_DEVICE_MEMORY", "OUT_OF_RESOURCES"])
+@pytest.mark.parametrize("where", ["launch", "probes"])
+def test_a_full_intel_gpu_retires_nothing(where, code, simulate, randn):
+    simulate("xpu")
+    x, full = randn(2, 64), RuntimeError(f"level_zero backend failed (UR_RESULT_ERROR_{code})")
+    owner, name = (Runner, "_start_ordinarily") if where == "launch" else (gate, "probes")
+    with mock.patch.object(owner, name, side_effect=full):
+        assert_eager(pf.packed_swiglu, x, because="too little free memory")
+    assert_fused(pf.packed_swiglu, x)
+
+
+@pytest.mark.usefixtures("quickly")
+def test_an_intel_gpu_without_a_compiler_is_told_what_it_needs(simulate, monkeypatch, randn):
+    simulate("xpu")
+    missing = RuntimeError("Failed to find C++ compiler.")
+    monkeypatch.setattr(Runner, "_compile", mock.Mock(side_effect=missing))
+    with pytest.warns(RuntimeWarning, match="point CXX at one.*Level Zero's headers"):
+        assert_eager(pf.packed_swiglu, randn(2, 64), because="install g++")

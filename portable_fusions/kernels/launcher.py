@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from portable_fusions import compat
+from portable_fusions import compat, locks
 from portable_fusions.device import Device
 from portable_fusions.kernels import threads
 from portable_fusions.spec import Arguments, Call, Launch, Scalars, Tensors, ToolchainError
@@ -22,15 +22,12 @@ Direct = Callable[[Iterable[int], Scalars], None]
 
 _address = torch.Tensor.data_ptr
 _HOMES_OF_THE_HASH = "triton.runtime.cache", "triton.compiler.compiler"  # the second in 3.4
-_REMEDY = (
-    "Triton needs a C compiler (install gcc, or point CC at one), Python's headers "
-    "and a writable cache (set TRITON_CACHE_DIR)"
+_C = "a C compiler (install gcc, or point CC at one)"
+_INTEL = (
+    "a C++ compiler (install g++, or point CXX at one), Level Zero's headers "
+    "(install libze-dev or level-zero-devel, or point ZE_PATH at them)"
 )
-
-# Triton releases the interpreter's lock so often that the usual 5 ms wait for it would stall it.
-# Hashing does so most. After it, so short a wait would only slow the threads that run Python.
-_WHILE_HASHING, _WHILE_COMPILING = 2e-4, 2e-3
-_starting_triton = threading.Lock()
+_starting_triton = locks.new()
 
 
 class _Launchers:
@@ -41,6 +38,9 @@ class _Launchers:
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._changed, self._builders = threading.Condition(), 0
 
     def build(self, compiled: Any) -> None:
@@ -62,6 +62,12 @@ class _Launchers:
 
 
 _launchers = _Launchers()
+locks.in_forked_child(_launchers.reset)
+
+
+def _remedy(*, is_intel: bool) -> str:
+    tools = _INTEL if is_intel else _C
+    return f"Triton needs {tools}, Python's headers and a writable cache (set TRITON_CACHE_DIR)"
 
 
 def _driver() -> Any:
@@ -81,12 +87,7 @@ def _hash_triton() -> None:
 
 def start_hashing() -> threading.Thread:
     """Begin the first step of any compile. It needs no device, and Triton must be imported."""
-
-    def work() -> None:
-        _hash_triton()
-        threads.change_interval(_WHILE_COMPILING)
-
-    return threads.start(_hash_triton, work)
+    return threads.start(_hash_triton, _hash_triton)
 
 
 def _outline(source: Any) -> Any:
@@ -104,7 +105,8 @@ def check_toolchain(target: str) -> None:
         with _starting_triton:  # which builds a C module
             active = _driver().get_current_target().backend
     except Exception as error:
-        raise ToolchainError(f"Triton cannot start ({error}). {_REMEDY}") from error
+        remedy = _remedy(is_intel=target == "xpu")
+        raise ToolchainError(f"Triton cannot start ({error}). {remedy}") from error
     if active != target:
         raise ToolchainError(
             f"Triton is set up for {active}, not {target}: install the one that came with torch"
@@ -179,7 +181,6 @@ class Runner:
 
         hashing = start_hashing()
         threads.start(self._binary, work)
-        threads.switch_every(_WHILE_HASHING if hashing.is_alive() else _WHILE_COMPILING)
 
     def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:
         threads.join(_hash_triton)
@@ -192,10 +193,10 @@ class Runner:
             except (AttributeError, TypeError):  # the interpreter, or a Triton that differs
                 self._start_ordinarily(tensors, scalars)
         except Exception as error:
-            if isinstance(error, OSError | CalledProcessError) or "C compiler" in str(error):
-                raise ToolchainError(
-                    f"Triton cannot build a kernel ({error}). {_REMEDY}"
-                ) from error
+            is_missing = "C compiler" in str(error) or "C++ compiler" in str(error)
+            if is_missing or isinstance(error, OSError | CalledProcessError):
+                remedy = _remedy(is_intel=self._device.vendor == "xpu")
+                raise ToolchainError(f"Triton cannot build a kernel ({error}). {remedy}") from error
             raise
         self._is_first = False
 

@@ -6,19 +6,18 @@ are. They are restored once the block can be traced again.
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
 
-from portable_fusions import compat
+from portable_fusions import compat, locks
 from portable_fusions.models import slots
 from portable_fusions.models.forwards import Forward, forward_of
 from portable_fusions.models.leaves import Leaves, patch_leaf
 from portable_fusions.models.tracing import Tracer
 
 _TRACED = ("Attention", "RMSNorm")  # which make enough calls to pay for Dynamo's guards
-_lock = threading.Lock()
+_lock = locks.new()
 
 
 def patch(block: torch.nn.Module, tracer: Tracer, traced: type[Forward]) -> None:

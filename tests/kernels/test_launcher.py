@@ -1,6 +1,5 @@
 import contextlib
 import importlib
-import sys
 import threading
 from unittest import mock
 
@@ -78,7 +77,7 @@ def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(is_loaded
 
 def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatch):
     threads.finish()
-    events, has_started, interval = [], threading.Event(), sys.getswitchinterval()
+    events, has_started = [], threading.Event()
     monkeypatch.setattr(launcher, "check_toolchain", lambda target: has_started.set())
     monkeypatch.setattr(launcher, "_hash_triton", lambda: events.append(has_started.wait(30)))
     monkeypatch.setattr(launcher, "_driver", mock.Mock())
@@ -91,7 +90,6 @@ def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatc
         runner.compile_ahead("cuda", lambda: ((x,), ()))
     threads.finish()
     assert events == [True, "compile", "compile"]
-    assert sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
 
 
 def test_a_launcher_is_built_while_its_kernel_compiles(monkeypatch):
@@ -112,32 +110,15 @@ def test_a_launcher_is_built_while_its_kernel_compiles(monkeypatch):
     ("kind", "mode", "hashes"), [("cuda", "auto", 1), ("cuda", "off", 0), ("cpu", "auto", 0)]
 )
 def test_patching_a_block_on_a_gpu_begins_the_hash(kind, mode, hashes, device, monkeypatch):
-    intervals, users = [], sys.getswitchinterval()
-    monkeypatch.setattr(launcher, "_hash_triton", lambda: intervals.append(sys.getswitchinterval()))
+    hash_triton = mock.Mock()
+    monkeypatch.setattr(launcher, "_hash_triton", hash_triton)
     model, weight = torch.nn.Sequential(torch.nn.ReLU()), mock.Mock(device=torch.device(kind))
     model._repeated_blocks, model[0].parameters = ["ReLU"], lambda: iter([weight])
     threads.finish()
     with pf.mode(mode):
         pf.patch(model)
     threads.finish()
-    assert intervals == [users] * hashes
-
-
-def test_an_interrupted_wait_puts_the_switch_interval_back(monkeypatch):
-    threads.finish()
-    may_end, interval = threading.Event(), sys.getswitchinterval()
-    monkeypatch.setattr(launcher, "check_toolchain", mock.Mock(side_effect=OSError))
-    monkeypatch.setattr(launcher, "_hash_triton", lambda: may_end.wait(30))
-    where = mock.MagicMock(handle=torch.device("cpu"))
-    call = Call(layout.dense((2,), torch.half), ())
-    Runner(Launch(None, 1, (), {}, {}), call, where).compile_ahead("cuda", None)
-    interrupted = mock.patch.object(threading.Thread, "join", side_effect=KeyboardInterrupt)
-    with interrupted, pytest.raises(KeyboardInterrupt):
-        threads.finish()
-    restored = sys.getswitchinterval()
-    may_end.set()
-    threads.finish()
-    assert restored == sys.getswitchinterval() == pytest.approx(interval, abs=2e-6)
+    assert hash_triton.call_count == hashes
 
 
 @pytest.mark.usefixtures("device")

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -192,6 +193,18 @@ def test_the_speedup_leaves_out_the_gaps_between_eagers_kernels(monkeypatch):
 
 
 @pytest.mark.usefixtures("cuda_order")
+def test_a_device_that_gives_no_timing_is_asked_again(operands, checks, monkeypatch, device):
+    args = operands(2, 64, 64)
+    event = mock.Mock(elapsed_time=mock.Mock(side_effect=RuntimeError("PROFILING_INFO")))
+    with monkeypatch.context() as failing:
+        failing.setattr(products, "measure_speedup", measure_speedup)
+        failing.setattr(products, "_CACHE_BYTES", 64)
+        failing.setattr(products, "_ROUNDS", 1)
+        failing.setattr(devices.Device, "record_event", lambda self: event)
+        assert "gave no timing (PROFILING_INFO)" in assert_fused(pf.linear_swiglu, *args)
+    assert_fused(pf.linear_swiglu, *args, kernel="one_launch")
+
+
 def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatch):
     args = operands(2, 128, 64)
     with monkeypatch.context() as capturing:

@@ -84,6 +84,10 @@ def _mend_interpreter():
     stock_run = interpreter.GridExecutor.__call__
     stock_patch, patched = interpreter._patch_lang, {}
     one_at_a_time = threading.Lock()
+    release = one_at_a_time.release
+    os.register_at_fork(
+        before=one_at_a_time.acquire, after_in_parent=release, after_in_child=release
+    )
 
     def convert(values, source, target, rounding):
         # The interpreter truncates to bf16, and misreads its subnormals.
