@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from portable_fusions import compat
+from portable_fusions.compat import graphs
 
 GPU_TYPES = ("cuda", "xpu", "mps")
 _MOST_LANES = 64
@@ -161,7 +162,20 @@ class Device:
     def has_graphs(self) -> bool:
         return self._graph_kind is not None
 
+    @property
+    def _has_runtime_graphs(self) -> bool:
+        return self.handle.type == "cuda" and compat.RELEASE < (2, 12) and bool(graphs.runtime())
+
+    @property
+    def capture_stops_draws(self) -> bool:
+        """Whether other threads get an error from the device's generator during a capture."""
+        if self.handle.type == "cuda":
+            return compat.RELEASE < (2, 12) and not self._has_runtime_graphs
+        return self.handle.type == "xpu"
+
     def new_graph(self) -> Any:
+        if self._has_runtime_graphs:
+            return graphs.RuntimeGraph(self.handle.index, self.raw_stream)
         return self._graph_kind()
 
     def begin_capture(self, graph: Any, pool: Any) -> None:
@@ -175,15 +189,10 @@ class Device:
         """A function that queues the work again: from a captured graph, if the device has them."""
         if not self.has_graphs:
             return work
-        graph = self.new_graph()
+        graph = self._graph_kind()
         with self.entered(), self._module.graph(graph):
             results = work()
         return lambda: (graph.replay(), results)  # the results' memory must stay theirs
-
-    def random_state_kept(self) -> AbstractContextManager[Any]:
-        """A context that puts the CPU's and this device's random state back as it found them."""
-        devices = [] if self.handle.type == "cpu" else [self.handle]
-        return torch.random.fork_rng(devices, device_type=self.handle.type)
 
     def release_cached_memory(self) -> None:
         with self.entered():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from portable_fusions import compat, ipex, layout, ledger, modes, planning, shards
+from portable_fusions import compat, layout, ledger, modes, planning, shards, stock
 from portable_fusions.planning import Plan
 from portable_fusions.spec import PLAIN, ArgumentError, Op, Scalars, Tensors
 
@@ -20,7 +20,7 @@ _Guards = list[tuple[Callable[[Any], bool], int]]
 _plans: dict[tuple[Any, ...], tuple[tuple[_Guards, Plan], ...]] = {}
 era = object()  # a plan that is kept elsewhere holds while this is the same object
 _address = torch.Tensor.data_ptr
-_planned_with_ipex = False
+_planned_for: stock.Eager | None = None
 
 
 def run(
@@ -136,15 +136,16 @@ def obstacle() -> str | None:
 
     Every call passes here first, so this also drops the plans that were made for another eager.
     """
-    global _planned_with_ipex
-    if ipex.is_imported() is not _planned_with_ipex:
+    global _planned_for
+    eager = stock.eager()
+    if eager is not _planned_for:
         forget()
-        _planned_with_ipex = not _planned_with_ipex
+        _planned_for = eager
     if modes.current().name == "off":
         return "the mode is off"
     if watcher := compat.interception():
         return f"{watcher} is active"
-    return None
+    return eager.obstacle
 
 
 def forget() -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions import backends, bits, ipex, layout, locks
+from portable_fusions import backends, bits, layout, locks, stock
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.kernels import launcher
 from portable_fusions.spec import (
@@ -70,7 +70,7 @@ class Trial:
     def signature(self) -> Signature:
         constants = tuple(self.launch.constants.items())
         dtypes = tuple(view.dtype for view in self.call.inputs)
-        facts = (*self.launch.facts, *self.settings, ipex.is_imported())
+        facts = (*self.launch.facts, *self.settings, stock.eager().kernels)
         return Signature(self.op, self.kernel, self.device, dtypes, constants, facts)
 
     def replanned(self, **changes: Any) -> Trial:

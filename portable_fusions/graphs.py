@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +10,8 @@ from typing import Any
 
 import torch
 
-from portable_fusions import compat
+from portable_fusions import locks
+from portable_fusions.compat.graphs import abandon
 from portable_fusions.device import Device
 
 Work = Callable[[Callable[[], None]], Any]
@@ -29,7 +29,7 @@ class Pool:
 
     def __init__(self, where: Device) -> None:
         self._where = where
-        self._lock = threading.Lock()
+        self._lock, self._this_thread = locks.new(), threading.local()
         self._last_stream: Any = None
         self._stream: Any = None  # for capturing
         self._anchor: Any = None  # torch drops a pool with its last graph, so one is always kept
@@ -42,8 +42,15 @@ class Pool:
             stream = self._where.current_stream()
             if self._last_stream is not None and stream != self._last_stream:
                 stream.wait_stream(self._last_stream)
-            self._last_stream = stream
-            yield
+            self._last_stream, self._this_thread.is_in_turn = stream, True
+            try:
+                yield
+            finally:
+                self._this_thread.is_in_turn = False
+
+    def is_in_turn(self) -> bool:
+        """Whether this thread is, as in a signal's handler. It then cannot take another."""
+        return getattr(self._this_thread, "is_in_turn", False)
 
     def capture(self, work: Work) -> list[Any]:
         """The graphs of ``work(cut)``, which ends one and begins the next by calling ``cut``."""
@@ -67,7 +74,7 @@ class Pool:
             graphs[-1].capture_end()
             begin()
 
-        with self._where.on_stream(self._stream), _without_collection():
+        with self._where.on_stream(self._stream):
             try:
                 begin()
                 work(cut)
@@ -85,17 +92,5 @@ class Pool:
             return
         self._spoilt.append(graph)
         if self._anchor is not None:
-            compat.abandon_capture(self._where.handle, pool)
+            abandon(graph, self._where.handle, pool)
             self._start_afresh()  # the random generator draws again once a capture has ended well
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying some other graph would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

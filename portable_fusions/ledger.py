@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
 from contextvars import ContextVar
 
 from portable_fusions import locks, modes
 from portable_fusions.spec import Decision, FallbackError
 
 Entry = tuple[str, str | None, str, float | None]  # what was called, and the decision's fields
-Ledger = Counter[Entry]
+Ledger = defaultdict[Entry, int]  # a Counter takes twice as long
 
-process: Ledger = Counter()
+process: Ledger = defaultdict(int)
 owner: ContextVar[Ledger | None] = ContextVar("portable_fusions.ledger", default=None)
 _counting = locks.new()
+_is_suspended = ContextVar("portable_fusions.ledger.suspended", default=False)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """For a call that runs eager in order to check a trace. Nothing in it is a fallback."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
 
 
 def record(name: str, decision: Decision) -> None:
     """Count a call that is about to run, or stop it if it is eager and the mode is strict."""
+    if decision.kernel is None and _is_suspended.get():
+        return
     if decision.kernel is None and modes.current().strict:
         raise FallbackError(f"{name} would run eager: {decision.reason}")
     count(entry(name, decision))

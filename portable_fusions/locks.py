@@ -19,3 +19,11 @@ def new() -> threading.RLock:
     lock: Any = threading.RLock()
     in_forked_child(lambda: lock._at_fork_reinit())
     return lock  # type: ignore[no-any-return]
+
+
+def awaited_by_fork(lock: threading.RLock) -> threading.RLock:
+    """Make a fork wait for the lock, where a child could not take over its holder's work."""
+    if hasattr(os, "register_at_fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    return lock

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from portable_fusions import backends, compat, device, gate, layout, products
+from portable_fusions import backends, compat, device, gate, layout, products, stock
 from portable_fusions.kernels.launcher import Runner
 from portable_fusions.spec import (
     DTYPES,
@@ -37,6 +37,8 @@ def eager(reason: str, *, final: bool = True) -> Plan:
 
 def plan(op: Op, tensors: Tensors, scalars: Scalars, out: torch.Tensor | None) -> Plan:
     """Choose the first kernel that takes the call and passes the gate, or else eager."""
+    if reason := stock.eager().override_of(op.calls):
+        return eager(reason)
     where = device.of(tensors[0].device)
     try:
         ladder = backends.for_device(where).ladder(op, tensors[0].dtype)

@@ -19,7 +19,7 @@ SCHEMA_VERSION = 1
 class Report:
     """A snapshot of the counts. Print it, or read ``to_dict()``."""
 
-    _calls: ledger.Ledger
+    _calls: Counter[ledger.Entry]
     _blocks: tuple[dict[str, Any], ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
@@ -61,13 +61,15 @@ def describe_rest(block: dict[str, Any]) -> list[str]:
 def report(model: Any = None) -> Report:
     """The calls made inside a model since it was patched or, with no model, in this process."""
     if model is None:
-        return Report(ledger.process.copy())
+        return Report(Counter(ledger.process.copy()))
     skipped: dict[Group, list[str | None]] = {}
     for _, forward in patched_modules(model):
         if forward.group is not None:
             skipped.setdefault(forward.group, []).append(forward.skipped)
     groups = {each for group in skipped for each in group.with_parts()}
-    calls: ledger.Ledger = sum((group.ledger.copy() for group in groups), Counter())
+    calls: Counter[ledger.Entry] = sum(
+        (Counter(group.ledger.copy()) for group in groups), Counter()
+    )
     blocks = [_block(group, reasons) for group, reasons in skipped.items()]
     blocks.sort(key=lambda block: tables.NAME in (block["chains"] or ()))  # the tables come last
     return Report(calls, tuple(blocks))

@@ -158,6 +158,7 @@ class Op:
     Where a launch has ``facts``, ``refit(probe, live, *facts)`` cuts or repeats a probe's tensors
     to shapes that eager sums as it does the live ones. Plans of an op that ``uses_blas`` follow
     the BLAS's settings. ``own_shard`` is what a rank must hold whole to need no other's data.
+    ``calls`` names its activation, norm or product, for which a user may have another kernel.
     """
 
     name: str
@@ -174,6 +175,7 @@ class Op:
     refit: Callable[..., Iterator[Tensors]] | None = None
     uses_blas: bool = False
     own_shard: Literal["elements", "rows"] | None = None
+    calls: tuple[str, ...] = ()
 
     def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
         """Each result's shape."""

@@ -13,13 +13,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from portable_fusions import backends, dispatch, gate, ipex, products
+from portable_fusions import backends, dispatch, gate, ipex, products, rewrite
 from portable_fusions import device as devices
-from portable_fusions.models import tracing
+from portable_fusions.cli import generation
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import registries, simulation  # noqa: E402
+from tests.support import graphs, registries, simulation  # noqa: E402
 
 TEST_ON = os.environ.get("TEST_ON")
 if TEST_ON == "interpreter":
@@ -94,6 +94,17 @@ def unprobed(device, monkeypatch):
 
 
 @pytest.fixture
+def replaying(device, unprobed, monkeypatch):
+    """For tests of ``graphs=True``."""
+    if device.type == "cpu":
+        graphs.attach(monkeypatch)
+    if not devices.of(device).has_graphs:
+        pytest.skip("needs graphs")
+    with torch.nn.attention.sdpa_kernel(generation.NOT_CUDNN):  # whose bits vary in decoding
+        yield
+
+
+@pytest.fixture
 def cuda_order(device):
     """For tests that know which widths take one pass, and which orders are wrong."""
     if GPU and GPU.vendor != "cuda":
@@ -138,8 +149,8 @@ def checks(device, monkeypatch):
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, rewrite = [], tracing.rewrite.rewrite
-    monkeypatch.setattr(tracing.rewrite, "rewrite", lambda gm: made.append(gm) or rewrite(gm))
+    made, stock = [], rewrite.rewrite
+    monkeypatch.setattr(rewrite, "rewrite", lambda gm: made.append(gm) or stock(gm))
     return made
 
 

@@ -5,6 +5,7 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions import compat
+from portable_fusions.compat import namespaces
 from tests.support.checks import OPS, arguments, assert_fused
 
 
@@ -39,8 +40,8 @@ def test_likeness_sees_every_difference_but_the_data(change, randn):
 
 @pytest.mark.parametrize("version", [None, len])
 def test_dict_versions_that_miss_a_write_are_not_used(version, monkeypatch):
-    monkeypatch.setattr(compat, "_dict_version", version)
-    assert not compat.has_dict_versions.__wrapped__()
+    monkeypatch.setattr(namespaces, "_dict_version", version)
+    assert not namespaces._has_dict_versions()
 
 
 def test_likeness_sees_autocast(device, randn):

@@ -6,12 +6,12 @@ import sys
 import types
 
 import pytest
-import torch
 
 import portable_fusions as pf
 from portable_fusions import compat, dispatch, ipex
 from portable_fusions.ops.swiglu import SWIGLU
 from tests.support.checks import assert_eager, assert_fused, calls
+from tests.support.overrides import compiled_kernel
 from tests.support.processes import python
 
 MATCHING = "{}.{}.10+xpu".format(*compat.RELEASE)
@@ -43,11 +43,11 @@ def test_importing_it_voids_earlier_verdicts_and_plans(checks, monkeypatch, rand
     site(args, ())
 
     monkeypatch.setitem(sys.modules, ipex.MODULE, types.ModuleType(ipex.MODULE))
-    monkeypatch.setattr(torch.nn.functional, "silu", lambda x: x * x.sigmoid())  # rounds twice
-    with pytest.warns(RuntimeWarning, match="differs from eager"):
-        assert_eager(pf.swiglu, *args, because="retired")
-    with calls() as made:
-        site(args, ())
+    with compiled_kernel("silu", lambda x: x * x.sigmoid(), args[0].device):  # rounds twice
+        with pytest.warns(RuntimeWarning, match="differs from eager"):
+            assert_eager(pf.swiglu, *args, because="retired")
+        with calls() as made:
+            site(args, ())
     assert made[0][0] is None
 
 
@@ -55,4 +55,4 @@ def test_importing_it_voids_earlier_verdicts_and_plans(checks, monkeypatch, rand
 def test_the_real_one_is_reported_and_its_eager_is_what_kernels_are_held_to(checks, randn):
     assert (ipex.describe()["fits_torch"], ipex.describe()["imported"]) == (True, True)
     assert_fused(pf.layer_norm_modulate, *randn(3, 4, 512))
-    assert checks[0].facts[-1] is True
+    assert checks[0].facts[-1][-1] is True

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from portable_fusions import backends, compat, device, dispatch, ledger
+from portable_fusions import backends, device, dispatch, ledger, stock
+from portable_fusions.compat import module_state
 from portable_fusions.device import Device
+from portable_fusions.kernels import threads
 from portable_fusions.models import audit, parts
 from portable_fusions.models.forwards import Forward, comes_from, hooks_in, needs_gradients
-from portable_fusions.models.tracing import NOT_TRACED, Graph, TraceError, Tracer, Untrusted
+from portable_fusions.models.tracing import TraceError, Tracer
 from portable_fusions.rewrite import lookahead
 from portable_fusions.spec import Decision, Unsupported
+
+if TYPE_CHECKING:  # it imports Dynamo
+    from portable_fusions.models.traces import Trace
 
 _CAPTURING = "not traced before graph capture: make one call outside it first"
 
@@ -58,14 +63,14 @@ class BlockCall:
         where = device.of(first.device)
         if reason := dispatch.obstacle() or backends.refusal(where):
             return self._fall_back(reason)
-        forwards, suspects = compat.survey(self._block)
-        context = (_attention_backend(), *forwards)  # which some versions of Dynamo do not guard
+        forwards, suspects = module_state.survey(self._block)
+        context = (_attention_backend(), stock.eager().replaced, *forwards)
         if reason := needs_gradients(self._block, values) or self._in_parts(context, suspects):
             return self._fall_back(reason)
         try:
             return self._run_traced(context, first, where)
         finally:
-            lookahead.finish()
+            threads.finish()
 
     def _in_parts(self, context: Hashable, suspects: list[torch.nn.Module]) -> str | None:
         """Why the block cannot be traced whole. For as long as that holds, its parts are fused."""
@@ -81,50 +86,41 @@ class BlockCall:
     def _run_traced(self, context: Hashable, first: torch.Tensor, where: Device) -> Any:
         forward = type(self._block).forward  # looked up outside the trace: see Forward
         tracer, call = self._tracer, (forward, (self._block, *self._args), self._kwargs)
-        untrusted = failure = None
+        trace = tracer.find(context, *call)
+        if trace and trace.is_trusted:
+            return trace.run(*call)
+        reason = trace.fault if trace else tracer.refusal(context)
+        if reason or where.is_capturing():
+            return self._fall_back(reason or _CAPTURING)
+
+        is_lasting = False
         try:
-            result = tracer.replay(context, *call)
-            if result is NOT_TRACED and not tracer.refusal(context) and not where.is_capturing():
-                lookahead.start_toolchain(where)
-                if not tracer.has_begun(context):
-                    lookahead.expect_norms(self._block, first, where)
-                result = tracer.trace(context, *call)
-        except Untrusted as stop:
-            untrusted = stop.graph, stop.inputs
-        except TraceError as error:
-            failure = f"tracing failed ({error})"
-
-        if untrusted:
-            return self._audit(*untrusted, where)
-        if failure:
-            # Bad arguments fail in Dynamo too. Give up on tracing only if eager can take them.
-            result = self._fall_back(failure)
-            tracer.give_up(context, failure)
-        elif result is NOT_TRACED:
-            passing = _CAPTURING if where.is_capturing() else "torch.compile is switched off"
-            result = self._fall_back(tracer.refusal(context) or passing)
+            trace = trace or self._trace(context, call, first, where)
+            reason = trace.fault
+        except (TraceError, Unsupported) as refusal:
+            reason, is_lasting = str(refusal), isinstance(refusal, TraceError)
+        if trace and not reason:
+            return self._check(trace, call)
+        # Bad arguments fail in Dynamo too. Give up on tracing only if eager can take them.
+        result = self._fall_back(str(reason))
+        if is_lasting:
+            tracer.give_up(context, str(reason))
         return result
 
-    def _audit(self, graph: Graph, inputs: Any, where: Device) -> Any:
-        reason = graph.fault or (_CAPTURING if where.is_capturing() else None)
-        if reason is None:
-            try:
-                rehearsed = audit.rehearse(graph.module, inputs, where)
-            except Unsupported as refusal:
-                reason = graph.fault = f"its trace cannot be checked: {refusal}"
-            except RuntimeError as error:
-                if not device.is_out_of_memory(error):
-                    raise
-                reason = "too little free memory to check its trace: it is retried later"
-        if reason is not None:
-            return self._fall_back(reason)
-        result = self._original()
-        if audit.agrees(rehearsed, result, (self._args, self._kwargs)):
-            graph.trusted = True
-        else:
-            graph.fault = "its trace gives other bits than its own code"
-            ledger.record(self._tracer.name, Decision(None, graph.fault))
-        return result
+    def _trace(self, context: Hashable, call: Any, first: torch.Tensor, where: Device) -> Trace:
+        lookahead.start_toolchain(where)
+        if not self._tracer.has_begun(context):
+            lookahead.expect_norms(self._block, first, where)
+        return self._tracer.trace(context, *call)
+
+    def _check(self, trace: Trace, call: Any) -> Any:
+        """The block's own code gives this call's result, which is no fallback."""
+        with ledger.suspended():
+            notes = audit.Notes(self._original)
+        trace.check(notes, *call)
+        if trace.fault:
+            ledger.record(self._tracer.name, Decision(None, trace.fault))
+        return notes.result
 
     def _fall_back(self, reason: str) -> Any:
         ledger.record(self._tracer.name, Decision(None, reason))

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import abc
 import copy
-import inspect
+import sys
 import types
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
 from portable_fusions import compat, ledger
+from portable_fusions.compat import module_state
 from portable_fusions.rewrite import Outcome
+from portable_fusions.spec import Decision
 
 Part = TypeVar("Part", bound="Group")
+_HOLDERS = 4  # of a __dict__: its module, the stand-in, that one's callback, and whoever counts
 
 # Kept beside the modules, since a hook library may bury our forward under its own. Weakly, if the
 # module holds it: through a user's hook it can lead back to the module.
@@ -42,7 +45,7 @@ class Group:
         self.name = name
         self.is_part = False
         self.parts: dict[Hashable, Any] = {}
-        self.ledger: ledger.Ledger = Counter()
+        self.ledger: ledger.Ledger = defaultdict(int)
         self.outcome: Outcome | None = None  # of the latest trace
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Group:
@@ -61,52 +64,112 @@ class Group:
             yield from part.with_parts()
 
 
-class Forward(abc.ABC):
-    """Stands in a module's ``__dict__`` as ``forward``. Without a group it only passes calls on.
+def _of_the_method(name: str) -> Any:
+    return property(lambda forward: getattr(forward._method(), name))
 
-    ``skipped`` is why it was not put there, and ``role`` is the module's name in its parent.
+
+class Forward(abc.ABC):
+    """Stands in a module's ``__dict__`` as ``forward``, and passes for the bound method there.
+
+    Without a group it only passes calls on. ``skipped`` is why it was not put there, and ``role``
+    is the module's name in its parent.
     """
 
     # No __dict__, which functools.wraps would copy into a hook library's wrapper.
-    __slots__ = ("__weakref__", "_class_namespace", "_module", "group", "role", "skipped")
+    __slots__ = (
+        *("__name__", "__qualname__", "__weakref__", "_function", "_kind", "_module", "_state"),
+        *("_class_namespace", "group", "role", "skipped"),
+    )
+
+    def __new__(cls, first: Any, *args: Any, **kwargs: Any) -> Any:
+        """``weakref.WeakMethod`` makes a method anew by calling its type with a function."""
+        is_ours = isinstance(first, torch.nn.Module)
+        return super().__new__(cls) if is_ours else types.MethodType(first, *args)
 
     def __init__(
         self, module: torch.nn.Module, group: Group | None, role: str, skipped: str | None = None
     ) -> None:
-        self._module = weakref.ref(module)  # so that `del model` frees its memory at once
+        # Weakly, so that `del model` frees its memory at once. Whoever still holds this then gets
+        # the module back from its class and its attributes, as a method would have kept it alive.
+        state = {} if skipped else vars(module)  # `_forwards` holds those, and must not hold this
+        self._module: Callable[[], Any] = weakref.ref(module, lambda _: state.pop("forward", None))
+        self._kind, self._state, self._function = type(module), state, type(module).forward
         # Newer versions of Dynamo cannot look a method up on a class marked allow_in_graph.
         self._class_namespace = next(vars(k) for k in type(module).__mro__ if "forward" in vars(k))
+        self.__name__ = getattr(self._function, "__name__", "forward")
+        self.__qualname__ = getattr(self._function, "__qualname__", "forward")
         self.group, self.role = group, role
         self.skipped = skipped
         _forwards[module] = (lambda: self) if skipped else weakref.ref(self)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        module: Any = self._module()
-        return inspect.signature(types.MethodType(type(module).forward, module))
+    def retire(self) -> None:
+        """From now on it is the plain method, for whoever still holds it."""
+        module, self.group = self._owner(), None
+        if self._state.get("forward") is not self and not self.skipped:
+            self._module = lambda: module
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
-        module, group = copy.deepcopy((self._module(), self.group), memo)
-        return type(self)(module, group, self.role)  # type: ignore[arg-type]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as the class's own method: a saved model is unpatched, and loads without us."""
-        return getattr, (self._module(), "forward")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _owner(self) -> Any:
         module = self._module()
         if module is None:
-            raise ReferenceError("the module that this forward belongs to no longer exists")
+            module = object.__new__(self._kind)
+            module.__dict__ = self._state
+            self._module = lambda: module
+        return module
+
+    def _method(self) -> types.MethodType:
+        module = self._owner()
+        is_in_place = self._state.get("forward") is self
+        return types.MethodType(type(module).forward if is_in_place else self._function, module)
+
+    # What inspect, TorchScript and torch.export read. A __getattr__ would slow every call.
+    __self__, __func__, __code__ = map(_of_the_method, ("__self__", "__func__", "__code__"))
+    __globals__, __closure__ = map(_of_the_method, ("__globals__", "__closure__"))
+    __defaults__, __kwdefaults__ = map(_of_the_method, ("__defaults__", "__kwdefaults__"))
+    __wrapped__ = _of_the_method("__wrapped__")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For ``inspect.ismethod``. Dynamo would go on to read a real method's fields."""
+        return type(self) if compat.is_dynamo_at_work() else types.MethodType
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        module, group = copy.deepcopy((self._owner(), self.group), memo)
+        return forward_of(module) or type(self)(module, group, self.role)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickle as the class's own method: a saved model is unpatched, and loads without us."""
+        return getattr, (self._owner(), "forward")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        if module is None:
+            module = self._owner()
         if torch.compiler.is_dynamo_compiling():
             return self._class_namespace["forward"](module, *args, **kwargs)
+        if sys.getrefcount(self._state) > _HOLDERS:  # another module may have this very __dict__
+            caller = sys._getframe(1).f_locals.get("self")
+            if caller is not module and getattr(caller, "__dict__", None) is self._state:
+                return type(caller).forward(caller, *args, **kwargs)  # type: ignore[union-attr]
         group = self.group
         if group is None:
-            return type(module).forward(module, *args, **kwargs)
+            return self._method()(*args, **kwargs)
         token = ledger.owner.set(group.ledger)
         try:
+            if type(module).forward is not self._function:
+                return self._run_changed(module, group, args, kwargs)
             return self.run(module, group, args, kwargs)
         finally:
             ledger.owner.reset(token)
+
+    def _run_changed(self, module: torch.nn.Module, group: Group, args: Any, kwargs: Any) -> Any:
+        """The class has a new ``forward``. A method that was kept, as by a hook, is the old one."""
+        if self._state.get("forward") is not self:
+            reason = "its class's forward has changed, and a hook still calls the old one"
+            ledger.record(group.name, Decision(None, reason))
+            return self._function(module, *args, **kwargs)
+        successor = self._state["forward"] = type(self)(module, group, self.role)
+        self.retire()
+        return successor.run(module, group, args, kwargs)
 
     @abc.abstractmethod
     def run(self, module: torch.nn.Module, group: Any, args: Any, kwargs: Any) -> Any:
@@ -126,10 +189,10 @@ def has_own_forward(module: torch.nn.Module) -> bool:
 
 def hooks_in(modules: list[torch.nn.Module]) -> str | None:
     """What would be missed if these modules were not called."""
-    if compat.has_global_forward_hooks():
+    if module_state.has_global_forward_hooks():
         return "a global module hook is registered"
     for module in modules:
-        if compat.has_hooks(module) or has_own_forward(module):
+        if module_state.has_hooks(module) or has_own_forward(module):
             return f"a {type(module).__name__} inside it has {_hook_of(module)}"
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import types
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-from portable_fusions import compat, dispatch, ledger
+from portable_fusions import compat, dispatch, ledger, watching
+from portable_fusions.compat import module_state
 from portable_fusions.models import attending, slots, tables
 from portable_fusions.models.forwards import Forward, Group, hooks_in, needs_gradients
 from portable_fusions.models.recognition import Activation, GatedMLP, Norm, Rotary, recognise
@@ -19,7 +21,6 @@ from portable_fusions.rewrite import Outcome
 from portable_fusions.spec import HALF_DTYPES, MOST_DECODED_ROWS, PLAIN, Decision, Op
 
 UNRECOGNISED = "no op computes what its code does"
-_LINEAR_FORWARD = torch.nn.Linear.forward
 
 Site = Callable[[Op], Callable[..., Any]]
 
@@ -30,11 +31,18 @@ class Leaves(Group):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._sites: dict[tuple[str, Op], Callable[..., Any]] = {}
+        self._watch = watching.Watch()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Group:
         twin = super().__deepcopy__(memo)
         twin.outcome = self.outcome
         return twin
+
+    def shared(self, watch: watching.Watch) -> watching.Watch:
+        """An equal one that is in use, if any. It is then in the CPU's cache at each call."""
+        if not self._watch.reads_as(watch):
+            self._watch = watch
+        return self._watch
 
     def note(self, unfused: str) -> None:
         if self.outcome:
@@ -47,11 +55,16 @@ class Leaves(Group):
 
 
 class Leaf:
-    """What a module was found to compute, and ``fused(module, ...)``, which computes the same."""
+    """What a module was found to compute, and ``fused(module, ...)``, which computes the same.
+
+    That is so while it ``holds`` for the module.
+    """
+
+    __slots__ = ("found", "fused", "holds", "inlined", "takes_any_arguments")
 
     def __init__(self, module: torch.nn.Module, group: Leaves, role: str) -> None:
-        self.assumptions = Assumptions(module)
-        found = self.found = recognise(module, self.assumptions)
+        assumptions = Assumptions(module)
+        found = self.found = recognise(module, assumptions)
         self.takes_any_arguments = isinstance(found, Rotary)
         self.fused: Callable[..., Any] | None = None
         site = functools.partial(group.site, role)
@@ -61,11 +74,13 @@ class Leaf:
             case Activation():
                 self.fused = _activation(found, site)
             case GatedMLP():
-                self.fused = _gated_mlp(found, site)
+                self.fused = _gated_mlp(found, site, assumptions)
             case Rotary():
-                self.fused = _attention(found, site, type(module).forward, self.assumptions)
+                self.fused = _attention(found, site, type(module).forward, assumptions)
             case tables.Tables():
                 self.fused = tables.fused(found, group.note)
+        assumptions.code = group.shared(assumptions.code)
+        self.holds, self.inlined = assumptions.test(), assumptions.inlined
         if found and self.fused:
             name = tables.NAME if isinstance(found, tables.Tables) else found.op.name
             group.outcome = Outcome(Counter([name]))
@@ -74,21 +89,27 @@ class Leaf:
 
 class LeafForward(Forward):
     __slots__ = ("leaf",)
-    leaf: Leaf
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.leaf: Leaf | None = None  # a copy has none yet
 
     def run(self, module: torch.nn.Module, group: Leaves, args: Any, kwargs: Any) -> Any:
-        reason = dispatch.obstacle() or needs_gradients(module, (*args, *kwargs.values()))
+        reason = dispatch.obstacle()
+        if reason is None and torch.is_grad_enabled():
+            reason = needs_gradients(module, (*args, *kwargs.values()))
         if reason is None:
-            leaf = getattr(self, "leaf", None)  # a copy has none yet
-            if leaf is None or not leaf.assumptions.hold(module):
+            leaf = self.leaf
+            if leaf is None or not leaf.holds(module):
                 leaf = self.leaf = Leaf(module, group, self.role)
-            inlined = leaf.assumptions.inlined
-            is_plain = len(args) == 1 and not kwargs and type(args[0]) in PLAIN
             if leaf.fused is None:
                 reason = UNRECOGNISED
-            elif not (is_plain or leaf.takes_any_arguments):
+            elif not (
+                leaf.takes_any_arguments
+                or (len(args) == 1 and not kwargs and type(args[0]) in PLAIN)
+            ):
                 reason = "it was not given one plain tensor, by position"
-            elif not inlined or (reason := hooks_in(inlined)) is None:
+            elif not leaf.inlined or (reason := hooks_in(leaf.inlined)) is None:
                 return leaf.fused(module, *args, **kwargs)
         ledger.record(group.name, Decision(None, str(reason)))
         return type(module).forward(module, *args, **kwargs)
@@ -116,38 +137,57 @@ def _norm(found: Norm, site: Site) -> Callable[..., Any]:
     normalise, name, scalars = site(found.op), found.weight, (found.eps,)
 
     def forward(module: torch.nn.Module, x: torch.Tensor) -> Any:
-        return normalise((x, getattr(module, name)), scalars)
+        return normalise((x, module_state.registered(module, name)), scalars)
 
     return forward
 
 
-def _gated_mlp(found: GatedMLP, site: Site) -> Callable[..., Any]:
+def _gated_mlp(found: GatedMLP, site: Site, assumptions: Assumptions) -> Callable[..., Any]:
     activate, project_and_activate = site(found.op), site(found.linear_op)
+    linear, *_ = assumptions.code.members(torch.nn.Linear, "forward")
+    only_multiplies = (
+        assumptions.is_torchs(linear)
+        and assumptions.is_called_plainly(torch.nn.Linear)
+        and not [
+            each
+            for name in ("weight", "bias")
+            for each in assumptions.code.members(torch.nn.Linear, name)
+        ]
+    )
 
     def forward(module: torch.nn.Module, x: torch.Tensor) -> Any:
-        projections = [getattr(module, name) for name in found.projections]
-        if weights := _is_decoding(x) and plain_weights(projections):
+        projections = [module_state.registered(module, name) for name in found.projections]
+        if weights := only_multiplies and _is_decoding(x) and plain_weights(projections):
             product = project_and_activate((x, *weights), ())
         else:
             step = -1 if found.calls_up_first else 1  # dropout in an adapter shows the order
             product = activate(tuple([project(x) for project in projections[::step]])[::step], ())
-        return getattr(module, found.down)(product)
+        down = module_state.registered(module, found.down)
+        if weights := only_multiplies and plain_weights([down]):
+            return torch.nn.functional.linear(product, *weights)  # spares the host a module's call
+        return down(product)
 
     return forward
 
 
 def _is_decoding(x: torch.Tensor) -> bool:
-    has_few_rows = not x.is_nested and x.ndim > 0 and x.numel() <= MOST_DECODED_ROWS * x.shape[-1]
-    return has_few_rows and x.dtype in HALF_DTYPES and not compat.is_autocasting(x.device.type)
+    if x.is_nested or x.dtype not in HALF_DTYPES or not (shape := x.shape):
+        return False
+    is_autocast = compat.may_be_autocasting() and compat.is_autocasting(x.device.type)
+    return math.prod(shape) <= MOST_DECODED_ROWS * shape[-1] and not is_autocast
 
 
-def plain_weights(projections: list[Any]) -> list[torch.Tensor] | None:
-    """Their weights, if calling them does nothing but multiply by those."""
-    if any(type(each) is not torch.nn.Linear for each in projections) or hooks_in(projections):
+def plain_weights(projections: list[Any]) -> list[Any] | None:
+    """Their weights, if they are plain ``nn.Linear`` modules with no bias and no hook."""
+    if module_state.has_global_forward_hooks():
         return None
-    weights = [each.weight for each in projections if each.bias is None]
-    are_plain = len(weights) == len(projections) and all(type(each) in PLAIN for each in weights)
-    return weights if are_plain and torch.nn.Linear.forward is _LINEAR_FORWARD else None
+    weights = []
+    for each in projections:
+        weight = module_state.sole_weight(each) if type(each) is torch.nn.Linear else None
+        if type(weight) not in PLAIN:
+            return None
+        weights.append(weight)
+    return weights
 
 
 def _attention(
@@ -158,17 +198,28 @@ def _attention(
 
     def rebuilt(function: Any) -> Any:
         namespace, cells = function.__globals__, function.__closure__ or ()
+        code, defaults, keywords = (
+            assumptions.code.attribute(function, f"__{each}__")
+            for each in ("code", "defaults", "kwdefaults")
+        )
         if inner := getattr(function, "__wrapped__", None):  # a decorator, which is kept
             if not any(cell.cell_contents is inner for cell in cells):
                 raise ValueError("the decorator keeps the function somewhere else")
             own = types.CellType(rebuilt(inner))
             cells = tuple(own if cell.cell_contents is inner else cell for cell in cells)
         else:
-            assumptions.read_globals(function)
+            steps, names = (
+                {step for step, _ in watching.instructions(code)},
+                watching.global_names(code),
+            )
+            if steps & {"STORE_GLOBAL", "DELETE_GLOBAL"} or {"globals", "eval", "exec"} & {*names}:
+                raise ValueError("it would write to the copy")
+            for name in names:
+                assumptions.code.read(namespace, name)
             helper = functools.partial(_rotary_helper, rotate, namespace[found.helper])
             namespace = {**namespace, found.helper: helper, **attending.overheard(namespace)}
-        twin = types.FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
-        twin.__kwdefaults__ = function.__kwdefaults__
+        twin = types.FunctionType(code, namespace, None, defaults, cells)
+        twin.__kwdefaults__ = keywords
         return twin
 
     try:

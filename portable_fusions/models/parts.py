@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from portable_fusions import compat, locks
+from portable_fusions import locks
+from portable_fusions.compat import module_state
 from portable_fusions.models import slots
 from portable_fusions.models.forwards import Forward, forward_of
 from portable_fusions.models.leaves import Leaves, patch_leaf
@@ -37,7 +38,7 @@ def _patch_children(parent: torch.nn.Module, tracer: Tracer, traced: type[Forwar
         is_leaf = patch_leaf(module, tracer.part(kind, Leaves, kind.__name__), role)
         is_long = kind.__name__.endswith(_TRACED) and kind.forward is not torch.nn.RMSNorm.forward
         if is_long and not is_leaf:
-            group = tracer.part((kind, role, *compat.children(module)), Tracer, kind.__name__)
+            group = tracer.part((kind, role, *module_state.children(module)), Tracer, kind.__name__)
             if not slots.install(module, traced, group).skipped:
                 continue  # it turns to its own parts if it has to
         _patch_children(module, tracer, traced)
@@ -45,7 +46,7 @@ def _patch_children(parent: torch.nn.Module, tracer: Tracer, traced: type[Forwar
 
 def has_only_our_forward(module: torch.nn.Module) -> bool:
     forward = vars(module).get("forward")
-    return isinstance(forward, Forward) and _is_part(forward) and not compat.has_hooks(module)
+    return isinstance(forward, Forward) and _is_part(forward) and not module_state.has_hooks(module)
 
 
 def unpatch(block: torch.nn.Module) -> None:

@@ -1,7 +1,7 @@
 """Finds out whether a module computes one of the ops, whatever it is called.
 
-Its code must have the op's formula. Since a few tests, such as ``isinstance``, can tell a symbol
-from a tensor unnoticed, it must also give the op's bits on small tensors of each dtype.
+Its code must have the op's formula. In case it has told a symbol from a tensor unnoticed, it must
+also give the op's bits on small tensors of each dtype.
 """
 
 from __future__ import annotations
@@ -15,13 +15,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from portable_fusions import bits, compat
-from portable_fusions.models.stand_ins import Assumptions, StandIn, global_names
+from portable_fusions import bits, stock
+from portable_fusions.compat import module_state
+from portable_fusions.models.stand_ins import Assumptions, StandIn
 from portable_fusions.models.symbols import Recorder, Symbol
 from portable_fusions.models.tables import Tables
 from portable_fusions.ops import half_rope, linear, rms_norm, swiglu
 from portable_fusions.ops.probes import Probes
 from portable_fusions.spec import DTYPES, Op, Scalars
+from portable_fusions.watching import ABSENT, global_names
 
 # Runs the module's code on the op's operands. Its first argument refuses what cannot be followed.
 Code = Callable[..., Any]
@@ -55,24 +57,26 @@ class Rotary(NamedTuple):
 
 
 Finding = Norm | Activation | GatedMLP | Rotary | Tables
-_TORCH_RMS_NORM = torch.nn.RMSNorm.forward
 
 
 def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | None:
     forward = assumptions.of_class(module, "forward")  # TorchScript's is no method
     forward = inspect.ismethod(forward) and inspect.unwrap(forward.__func__)
-    if not inspect.isfunction(forward):
+    if not inspect.isfunction(forward) or stock.eager().obstacle:
         return None
     if forward.__code__.co_argcount != 2:
         return _rotary(module, forward, assumptions)
-    weights = {key: each for key, each in compat.parameters(module).items() if each is not None}
+    weights = {
+        key: each for key, each in module_state.parameters(module).items() if each is not None
+    }
     if not weights:
         if _has_weights(module):
             return _gated_mlp(module, assumptions)
         found = _tables(module, assumptions) if _rotary_names(forward) else None
         return found or _activation(module, assumptions)
-    if [weight.ndim for weight in weights.values()] == [1] and not compat.children(module):
-        if type(module).forward is _TORCH_RMS_NORM:
+    if [weight.ndim for weight in weights.values()] == [1] and not module_state.children(module):
+        own = type(module).forward
+        if own is torch.nn.RMSNorm.forward and assumptions.is_torchs(own):
             return _head_norm(module, assumptions)
         return _norm(module, *weights, assumptions=assumptions)
     return None
@@ -80,7 +84,9 @@ def recognise(module: torch.nn.Module, assumptions: Assumptions) -> Finding | No
 
 def _head_norm(module: torch.nn.Module, assumptions: Assumptions) -> Norm | None:
     """Torch's own RMSNorm, where its rows are too narrow for eager's kernel."""
-    shape, eps = (assumptions.attribute(module, key) for key in ("normalized_shape", "eps"))
+    shape, eps = (assumptions.of_instance(module, key) for key in ("normalized_shape", "eps"))
+    if assumptions.of_class(module, "weight") is not ABSENT:
+        return None
     fits = type(eps) is float and len(shape) == 1 and rms_norm.is_head(*shape)
     return Norm(rms_norm.RMS_NORM, "weight", eps) if fits else None
 
@@ -120,7 +126,7 @@ def _rotary_names(forward: Any) -> list[str]:
 
 def _rotary(module: torch.nn.Module, forward: Any, assumptions: Assumptions) -> Rotary | None:
     for name in _rotary_names(forward):
-        helper = assumptions.read(forward.__globals__, name)
+        helper = assumptions.code.read(forward.__globals__, name)
         helper = _behind_hub_wrapper(helper, module, assumptions)
         code = functools.partial(_call_helper, helper, assumptions)
         formula, _ = _formula(code, operands=4)
@@ -135,7 +141,9 @@ def _tables(module: torch.nn.Module, assumptions: Assumptions) -> Tables | None:
     # diffusers asks whether positions are NumPy's, and which devices lack fp64.
     assumptions.harmless = "numpy", "maybe_adjust_dtype_for_device"
     # All count as read, since the code may take another branch on a tensor or on a GPU.
-    settings = {key: assumptions.attribute(module, key) for key in vars(module) if _is_setting(key)}
+    settings = {
+        key: assumptions.of_instance(module, key) for key in vars(module) if _is_setting(key)
+    }
     for key in [key for key, value in settings.items() if _is_widths(value)]:
         widths = assumptions.frozen(module, key)
         recorder = Recorder(torch.device("cpu"))
@@ -172,7 +180,7 @@ def _behind_hub_wrapper(helper: Any, module: torch.nn.Module, assumptions: Assum
     if not isinstance(helper, torch.nn.Module) or not hasattr(helper, "kernel_layer_name"):
         return helper
     own = vars(module).get("_kernel_funcs", {})
-    assumptions.attribute(module, "_kernel_funcs")
+    assumptions.of_instance(module, "_kernel_funcs")
     assumptions.inlined += [helper, *(assumptions.read(own, key) for key in own)]
     forward = assumptions.of_class(helper, "forward")
     return inspect.getclosurevars(forward).nonlocals.get("func")
@@ -270,6 +278,8 @@ def _gives_bits_of(op: Op, code: Code, scalars: Scalars = ()) -> bool:
     def refuse() -> NoReturn:
         raise TypeError("this has no formula")
 
+    if stock.eager().override_of(op.calls):  # which must not run one more time
+        return False
     with contextlib.suppress(Exception), torch.no_grad():
         for dtype in DTYPES:
             tensors, _ = op.example(Probes(dtype).heavy_tailed, 4, 64)

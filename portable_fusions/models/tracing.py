@@ -1,64 +1,49 @@
-"""Traces one class of block with Dynamo, and runs the rewritten graphs."""
+"""Keeps the traces of one class of block, and decides when another is made."""
 
 from __future__ import annotations
 
-import itertools
-import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from portable_fusions import compat, rewrite
 from portable_fusions.models.forwards import Group
-from portable_fusions.spec import first_line
+from portable_fusions.spec import Unsupported
 
-NOT_TRACED = object()
+if TYPE_CHECKING:  # it imports Dynamo
+    from portable_fusions.models.traces import Trace
+
 _MOST_CONTEXTS = 16
-_TRACES_PER_RECOMPILE = 4  # each state of a model's adapters takes two, for one size and for any
-_tracing = threading.RLock()  # that limit is the whole process's
-_serial = itertools.count()
+_MOST_TRACES = 32  # each state of a model's adapters takes two, for one size and for any
+_MOST_FAULTS = 8  # a counter in the block would otherwise be traced at each of its values
 
 
 class TraceError(Exception):
-    """Dynamo gave up on a call. Nothing has run, so the original code can."""
+    """A call has no trace. Nothing has run, so the original code can."""
 
 
-class Untrusted(Exception):
-    """A call fits a graph that has not passed its audit. Nothing has run."""
+class _Traces:
+    """Those of one context, the newest first. ``failure`` is why no more are made."""
 
-    def __init__(self, graph: Graph, inputs: tuple[Any, ...]) -> None:
-        self.graph = graph
-        self.inputs = inputs
+    def __init__(self, shapes: Any) -> None:
+        self.shapes = shapes
+        self.all: tuple[Trace, ...] = ()
+        self.failure: str | None = None
 
-
-class _GraphError(Exception):
-    """Carries an error raised by a running graph past the handler for errors in tracing."""
-
-
-class Graph:
-    """A rewritten graph. ``fault`` is why it may never run."""
-
-    def __init__(self, module: torch.fx.GraphModule) -> None:
-        self.module = module
-        self.trusted = False
-        self.fault: str | None = None
-
-
-def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # With no trace to use, Dynamo runs this frame as it is, but the frames below would then pick
-    # up whatever the user has compiled for them. Leave, and let the caller run the original.
-    if not torch.compiler.is_dynamo_compiling():
-        return NOT_TRACED
-    return forward(*args, **kwargs)
+    def refusal(self) -> str | None:
+        faults = [trace.fault for trace in self.all if trace.fault]
+        if len(faults) >= _MOST_FAULTS:
+            return faults[0]
+        is_full = sum(not trace.is_dead() for trace in self.all) >= _MOST_TRACES
+        return f"it has had {_MOST_TRACES} traces, and none fits" if is_full else self.failure
 
 
 class Tracer(Group):
     """The traces and the counts shared by one model's blocks of one class and design.
 
-    A ``context`` stands for state that changes what a block does but that Dynamo does not guard.
-    Each has traces of its own. ``untraceable`` has the reason for each that could get none.
+    A ``context`` stands for the code inside a block. ``untraceable`` has the reason for each that
+    could get no trace. A ``call`` is a function, its arguments and its keywords.
     """
 
     def __init__(self, name: str) -> None:
@@ -67,72 +52,57 @@ class Tracer(Group):
         self.in_parts: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # see `parts`
         self._entries: dict[Hashable, _Traces] = {}
 
-    def replay(self, context: Hashable, *call: Any) -> Any:
-        """Run a trace that fits this call. Returns ``NOT_TRACED`` if there is none."""
+    def find(self, context: Hashable, *call: Any) -> Trace | None:
         traces = self._entries.get(context)
-        return NOT_TRACED if traces is None else _sorting_errors(traces.replay, *call)
-
-    def trace(self, context: Hashable, *call: Any) -> Any:
-        """Trace this call and run it. Returns ``NOT_TRACED`` while Dynamo is switched off."""
-        with _tracing, compat.recompile_limit_times(_TRACES_PER_RECOMPILE):
-            if context not in self._entries:
-                self._entries[context] = _sorting_errors(_Traces, self)
-            return _sorting_errors(self._entries[context].trace, *call)
+        for trace in traces.all if traces else ():
+            if trace.fits(*call):
+                return trace
+        return None
 
     def has_begun(self, context: Hashable) -> bool:
-        """Whether a trace has been asked for, even if Dynamo is switched off."""
         return context in self._entries
 
     def refusal(self, context: Hashable) -> str | None:
         """Why no more traces are made. Those that exist still run."""
         if context in self._entries:
-            return self._entries[context].failure
+            return self._entries[context].refusal()
         is_full = len(self._entries) + len(self.untraceable) >= _MOST_CONTEXTS
         return "the code inside the block keeps changing" if is_full else None
 
+    def trace(self, context: Hashable, *call: Any) -> Trace:
+        """Raises :class:`Unsupported` where a later call may well get one."""
+        try:
+            from portable_fusions.compat import dynamo
+            from portable_fusions.models.traces import Trace
+        except (ImportError, AttributeError) as error:
+            raise TraceError(f"this torch's Dynamo is not supported yet ({error})") from None
+
+        stance = dynamo.stance()
+        traces = self._entries.setdefault(context, _Traces(dynamo.Shapes()))
+        if stance == "fail_on_recompile":
+            raise RuntimeError(
+                f"portable_fusions: a {self.name} needs a new trace, and torch.compile's stance "
+                "is 'fail_on_recompile'. Warm the model up with such a call first"
+            )
+        if stance in ("force_eager", "eager_on_recompile"):
+            raise Unsupported(f"torch.compile is switched off ({stance})")
+        with dynamo.compiling:
+            if found := self.find(context, *call):  # another thread has just made it
+                return found
+            try:
+                trace = Trace(traces.shapes, *call)
+            except Unsupported as refusal:
+                raise TraceError(str(refusal)) from None
+            traces.all = trace, *(each for each in traces.all if not each.is_dead())
+            self.outcome = self.outcome if trace.fault else trace.outcome
+        if not trace.fits(*call):
+            raise Unsupported("a setting changed while it was traced")
+        return trace
+
     def give_up(self, context: Hashable, reason: str) -> None:
         traces = self._entries.get(context)
-        if traces is not None and traces.count:
+        if traces is not None and traces.all:
             traces.failure = reason
         else:
             self._entries.pop(context, None)
             self.untraceable[context] = reason
-
-
-class _Traces:
-    """Those of one context."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        self.count = 0
-        self.failure: str | None = None
-        self._tracer = tracer
-        function = compat.with_own_traces(_enter, f"{tracer.name}_{next(_serial)}")
-        self.trace = torch.compile(function, backend=self._backend, fullgraph=True)
-        self.replay = compat.without_tracing(function)
-
-    def _backend(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-        self._tracer.outcome = outcome = rewrite.rewrite(module)
-        self.count += 1
-        graph = Graph(module)
-        graph.fault = outcome.refusal
-
-        def run(*inputs: Any) -> Any:
-            if not graph.trusted:
-                raise Untrusted(graph, inputs)
-            try:
-                return module.forward(*inputs)
-            except Exception as error:
-                raise _GraphError(error) from None
-
-        return run
-
-
-def _sorting_errors(function: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return function(*args)
-    except Untrusted:
-        raise
-    except _GraphError as carrier:
-        raise carrier.args[0] from None
-    except Exception as error:
-        raise TraceError(f"{type(error).__name__}: {first_line(error)}") from error

@@ -111,6 +111,7 @@ def _residual_shape(x: Shape, gate: Shape, update: Shape, scale: Shape, shift: S
 
 LAYER_NORM_MODULATE = Op(
     "layer_norm_modulate",
+    calls=("layer_norm",),
     eager=_eager,
     shape=_shape,
     probes=_probes,
@@ -122,6 +123,7 @@ LAYER_NORM_MODULATE = Op(
 )
 LAYER_NORM_MODULATE_FP32 = Op(
     "layer_norm_modulate_fp32",
+    calls=("layer_norm",),
     eager=lambda x, *modulation: _eager(x.float(), *modulation).to(x.dtype),
     shape=_shape,
     probes=_fp32_probes,
@@ -132,6 +134,7 @@ LAYER_NORM_MODULATE_FP32 = Op(
 )
 RESIDUAL_LAYER_NORM_MODULATE = Op(
     "residual_layer_norm_modulate",
+    calls=("layer_norm",),
     eager=_after_residual(GATED_RESIDUAL.eager, _eager),
     shape=_residual_shape,
     probes=_residual_probes,

@@ -118,6 +118,7 @@ def _after_projections(name: str, glu: Op) -> Op:
     packed = glu is PACKED_SWIGLU
     return Op(
         name,
+        calls=("linear", *glu.calls),
         eager=functools.partial(_eager, glu),
         shape=functools.partial(_shape, glu),
         probes=functools.partial(_probes, packed),
@@ -132,6 +133,7 @@ PACKED_LINEAR_SWIGLU = _after_projections("packed_linear_swiglu", PACKED_SWIGLU)
 LINEAR_GEGLU = _after_projections("linear_geglu", GEGLU)
 LINEAR_QKV = Op(
     "linear_qkv",
+    calls=("linear",),
     eager=lambda x, *weights: tuple(F.linear(x, weight) for weight in weights),
     shape=lambda *shapes: _qkv_shapes(*shapes)[0],
     probes=_qkv_probes,

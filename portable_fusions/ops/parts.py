@@ -25,6 +25,7 @@ def _example(make: Callable[..., torch.Tensor], tokens: int, width: int) -> Argu
 
 GELU_TANH = Op(
     "gelu_tanh",
+    calls=("gelu",),
     eager=lambda x: F.gelu(x, approximate="tanh"),
     shape=layout.broadcast,
     probes=_probes,

@@ -188,6 +188,7 @@ def _after_residual(norm: Op) -> Op:
 
 RMS_NORM = Op(
     "rms_norm",
+    calls=("rms_norm",),
     eager=_normed,
     shape=_shape,
     probes=_probes,
@@ -198,6 +199,7 @@ RMS_NORM = Op(
 )
 RMS_NORM_ROPE = Op(
     "rms_norm_rope",
+    calls=("rms_norm",),
     eager=_normed_and_rotated,
     shape=lambda x, weight, cos, sin: rope.rotation_shape(_shape(x, weight), cos, sin),
     probes=_rotated_probes,

@@ -66,6 +66,7 @@ def _packed_probes(dtype: torch.dtype, width: int | None) -> Iterator[Arguments]
 
 SWIGLU = Op(
     "swiglu",
+    calls=("silu",),
     eager=_eager,
     shape=layout.broadcast,
     probes=_probes,
@@ -73,10 +74,14 @@ SWIGLU = Op(
     own_shard="elements",
 )
 GEGLU = dataclasses.replace(
-    SWIGLU, name="geglu", eager=lambda gate, up: F.gelu(gate, approximate="tanh") * up
+    SWIGLU,
+    name="geglu",
+    calls=("gelu",),
+    eager=lambda gate, up: F.gelu(gate, approximate="tanh") * up,
 )
 PACKED_SWIGLU = Op(
     "packed_swiglu",
+    calls=("silu",),
     eager=_eager_packed,
     shape=_packed_shape,
     probes=_packed_probes,

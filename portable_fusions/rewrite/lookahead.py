@@ -16,7 +16,7 @@ import torch
 
 from portable_fusions import backends, device, dispatch, layout
 from portable_fusions.compat import is_autocasting, present_size, traced_value
-from portable_fusions.kernels import launcher, threads
+from portable_fusions.kernels import launcher
 from portable_fusions.ops.layer_norm import LAYER_NORM_MODULATE, RESIDUAL_LAYER_NORM_MODULATE
 from portable_fusions.ops.parts import COPY
 from portable_fusions.rewrite.nodes import fused_op
@@ -63,11 +63,6 @@ def compile_kernels(graph: torch.fx.Graph) -> None:
         if op := fused_op(node):
             with contextlib.suppress(Unsupported):
                 _start(op, _call(op, node), device.of(traced_value(node.args[0][0]).device))
-
-
-def finish() -> None:
-    """Wait for all that was started, so that nothing runs on beside the user's code."""
-    threads.finish()
 
 
 def _start(op: Op, call: Call, where: device.Device) -> None:

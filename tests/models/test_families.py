@@ -39,7 +39,7 @@ def run(name, device, dtype, sizes, blocks=None):
         work = Workload(Job(name, str(device), dtype, seed=0, size=size, blocks=blocks))
         model = model or work.contender("patched")
         with pf.mode("auto", strict=True):
-            assert_identical(work.denoise(model, 1), work.denoise(work.model, 1))
+            assert_identical(work.denoise(model, 2), work.denoise(work.model, 2))
         yield pf.report(model).to_dict()
 
 
@@ -114,7 +114,8 @@ def test_a_batch_with_a_prompt_mask_and_modulation_by_token(device, randn):
         "img_shapes": [[(1, 2, 2), (1, 2, 2)]] * 2,
     }
     with pf.mode("auto", strict=True):
-        assert_identical(model(**call).sample, work.model(**call).sample)
+        for _ in range(2):
+            assert_identical(model(**call).sample, work.model(**call).sample)
     assert pf.report(model).to_dict()["blocks"][0]["chains"] == CHAINS["qwen-image-tiny"][0]
 
 

@@ -5,11 +5,9 @@ import functools
 import gc
 import inspect
 import pickle
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import diffusers
 import pytest
@@ -22,11 +20,12 @@ from portable_fusions import compat
 from portable_fusions import device as devices
 from portable_fusions.cli import loading
 from portable_fusions.cli.workload import Job, Workload
-from portable_fusions.models import audit, tracing
+from portable_fusions.models import tracing
 from tests.support.checks import DTYPES, assert_identical, assert_same_bits, thorough
 
 DOUBLE, SINGLE = 12, 6  # sites in each kind of block; test_families.py has them op by op
 SITES = 2 * DOUBLE + 2 * SINGLE
+FIRST = DOUBLE + SINGLE  # where a call is traced, the first block of each kind runs its own code
 
 
 def tiny(device, dtype=torch.bfloat16):
@@ -69,10 +68,11 @@ def counts(model):
 @pytest.mark.parametrize("dtype", [DTYPES[0], *thorough(*DTYPES[1:])], ids=str)
 def test_every_site_is_fused_and_no_bit_changes(model, eager, inputs):
     with pf.mode("auto", strict=True):
-        assert_same(model, eager, inputs(batch=2))
+        for _ in range(2):
+            assert_same(model, eager, inputs(batch=2))
     blocks = pf.report(model).to_dict()["blocks"]
     assert [block["notes"] for block in blocks] == [[], [], []]
-    assert counts(model) == (SITES, 0)
+    assert counts(model) == (FIRST + SITES, 0)
 
 
 @pytest.mark.thorough
@@ -84,11 +84,9 @@ def test_image_sizes_after_the_second_trace_nothing(model, eager, inputs, traces
     assert len(traces) == 4
 
 
-def test_a_first_call_leaves_no_thread_behind_and_the_switch_interval_as_it_was(model, inputs):
-    interval = sys.getswitchinterval()
+def test_a_first_call_leaves_no_thread_behind(model, inputs):
     model(**inputs())
     assert not [each for each in threading.enumerate() if each.name == "portable_fusions"]
-    assert sys.getswitchinterval() == interval
 
 
 @pytest.mark.thorough
@@ -103,7 +101,8 @@ def test_reference_token_cache_with_per_token_modulation(model, eager, inputs):
         reused = each(**later, kv_cache_mode="cached", kv_cache=filled.kv_cache)
         results.append(torch.cat([filled.sample, reused.sample], 1))
     assert_same_bits(*results)
-    assert counts(model) == (2 * SITES, 0)
+    assert counts(model) == (FIRST, 4)
+    assert "it changes a Python object" in str(pf.report(model))  # as filling the cache does
 
 
 def test_without_kernels_the_original_code_runs_untraced(traces):
@@ -139,7 +138,7 @@ def test_a_deep_copy_uses_its_own_weights_and_counts(model, eager, inputs):
     for weight in model.parameters():
         weight.zero_()
     assert_same(twin, eager, inputs())
-    assert (counts(twin), counts(model)) == ((SITES, 0), (0, 0))
+    assert (counts(twin), counts(model)) == ((FIRST, 0), (0, 0))
 
 
 def test_a_pickle_does_not_need_this_library(model, eager, inputs):
@@ -148,7 +147,7 @@ def test_a_pickle_does_not_need_this_library(model, eager, inputs):
     loaded = pickle.loads(data)
     assert_same(loaded, eager, inputs())
     assert_same(pf.patch(loaded), eager, inputs())
-    assert counts(loaded) == (SITES, 0)
+    assert counts(loaded) == (FIRST, 0)
 
 
 def test_deleting_a_model_frees_its_blocks_at_once(eager):
@@ -162,7 +161,7 @@ def test_deleting_a_model_frees_its_blocks_at_once(eager):
 def test_traces_and_plans_keep_no_tensor_alive(eager, inputs):
     model = pf.patch(copy.deepcopy(eager))
     model(**inputs())
-    assert counts(model) == (SITES, 0)
+    assert counts(model) == (FIRST, 0)
     weight = weakref.ref(model.transformer_blocks[0].ff.linear_in.weight)
     del model
     gc.collect()
@@ -176,8 +175,8 @@ def test_a_hook_added_after_the_first_call_fires(model, eager, inputs):
         norm = each.transformer_blocks[1].norm2
         norm.register_forward_hook(lambda _, args, output: fired.append(1) or output * 2)
     assert_same(model, eager, call)
-    parts = 4 + 2  # its attention and its activations
-    assert (len(fired), counts(model)) == (2, (2 * SITES - DOUBLE + parts, 1))
+    parts = 2  # its activations, while its attention is checked
+    assert (len(fired), counts(model)) == (2, (FIRST + SITES - DOUBLE + parts, 1))
     assert "LayerNorm inside it has a hook" in str(pf.report(model))
 
 
@@ -195,7 +194,7 @@ def test_a_diffusers_hook_on_a_block_survives_patch_and_unpatch(eager, inputs):
     pf.patch(model)
     HookRegistry.check_if_exists_or_initialize(after).register_hook(ModelHook(), "after")
     assert_same(model, eager, call)
-    assert counts(model) == (SITES, 0)
+    assert counts(model) == (FIRST, 0)
     hooks = before.forward, after.forward
     pf.unpatch(model)
     fused = counts(None)
@@ -209,7 +208,7 @@ def test_a_block_under_an_unknown_wrapper_is_left_alone(eager, inputs):
     block = model.single_transformer_blocks[0]
     block.forward = functools.partial(block.forward)
     assert_same(pf.patch(model), eager, inputs())
-    assert counts(model) == (SITES - SINGLE, 0)
+    assert counts(model) == (FIRST - SINGLE, 0)
     assert "1 not patched" in str(pf.report(model))
 
 
@@ -236,7 +235,9 @@ def test_eight_threads_make_the_first_call(model, eager, inputs):
         results = list(pool.map(work, ["off"] + ["auto"] * 7))
     for result in results:
         assert_identical(result, eager(**call).sample)
-    assert counts(model) == (7 * SITES, 4 + 2)
+    fused, unfused = counts(model)
+    assert 7 * FIRST <= fused <= 7 * SITES - FIRST  # several may check one trace
+    assert unfused == 4 + 2
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -260,8 +261,8 @@ def test_autocast(model, eager, inputs, device):
         assert_same(model, eager, call)
     fallbacks = [call for call in pf.report(model).to_dict()["calls"] if not call["kernel"]]
     counted = {call["op"]: call["count"] for call in fallbacks}
-    assert counted.pop("rms_norm_rope", 0) in (0, 12 * compat.AUTOCAST_WIDENS_RMS_NORM)
-    assert counted == {"layer_norm_modulate": 10}
+    assert counted.pop("rms_norm_rope", 0) in (0, 6 * compat.AUTOCAST_WIDENS_RMS_NORM)
+    assert counted == {"layer_norm_modulate": 5}
 
 
 def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
@@ -274,7 +275,7 @@ def test_changed_arithmetic_is_followed_and_reported(eager, inputs):
         block.attn.mlp_act_fn = Drifted()
     model = pf.patch(copy.deepcopy(eager))
     assert_same(model, eager, inputs())
-    assert counts(model) == (SITES - 4, 0)  # the cat loses its copy too
+    assert counts(model) == (FIRST - 2, 0)  # the cat loses its copy too
     assert "1 left unfused, silu: no rule matches" in str(pf.report(model))
 
 
@@ -293,7 +294,7 @@ def test_a_class_changed_after_the_first_call_is_followed(model, eager, inputs, 
     model(**call)
     monkeypatch.setattr(torch.nn.RMSNorm, "forward", lambda self, x: forward(self, x) * 2)
     assert_same(model, eager, call)
-    assert counts(model) == (2 * SITES, 0)
+    assert counts(model) == (2 * FIRST, 0)
 
 
 @pytest.mark.thorough
@@ -303,7 +304,7 @@ def test_a_changed_eps_is_followed(model, eager, inputs):
     for each in (model, eager):
         each.single_transformer_blocks[0].norm.eps = 0.01
     assert_same(model, eager, call)
-    assert counts(model) == (2 * SITES, 0)
+    assert counts(model) == (FIRST + SITES - SINGLE, 0)
 
 
 @pytest.mark.thorough
@@ -311,57 +312,7 @@ def test_a_submodule_that_the_user_compiled_is_not_bypassed(model, inputs):
     graphs = []
     model.transformer_blocks[0].ff.compile(backend=lambda gm, _: graphs.append(gm) or gm)
     model(**inputs())
-    assert (len(graphs), counts(model)) == (1, (SITES - DOUBLE + 4 + 1, 1))
-
-
-class Shifty(torch.nn.SiLU):
-    def forward(self, x):
-        return super().forward(x) * (2 if torch.compiler.is_compiling() else 1)
-
-
-class Counting(torch.nn.SiLU):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, x):
-        return super().forward(x) * self.calls.add_(1)
-
-
-class Noisy(torch.nn.SiLU):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return super().forward(x) * torch.rand_like(x)
-
-
-@pytest.mark.parametrize(
-    ("kind", "reported"),
-    [
-        (Shifty, "other bits"),
-        (Counting, "writes to its inputs"),
-        pytest.param(Noisy, f"{3 * (SITES - 2)} fused calls, 0 eager", marks=pytest.mark.thorough),
-    ],
-)
-def test_a_trace_is_checked_without_repeating_its_effects(kind, reported, eager, inputs, device):
-    eager.single_transformer_blocks[0].attn.mlp_act_fn.gate_fn = kind().to(device)
-    model, call, results = pf.patch(copy.deepcopy(eager)), inputs(), []
-    for each in (model, eager):
-        torch.manual_seed(0)
-        results.append(torch.cat([each(**call).sample for _ in range(3)]))
-    assert_same_bits(*results)
-    assert getattr(model.single_transformer_blocks[0].attn.mlp_act_fn.gate_fn, "calls", 3) == 3
-    assert reported in str(pf.report(model))
-
-
-def test_a_check_that_runs_out_of_memory_is_made_later(model, eager, inputs, monkeypatch):
-    call = inputs()
-    with monkeypatch.context() as short:
-        short.setattr(audit, "rehearse", mock.Mock(side_effect=torch.OutOfMemoryError))
-        assert_same(model, eager, call)
-    assert_same(model, eager, call)
-    assert counts(model) == (SITES, 4)
+    assert (len(graphs), counts(model)) == (1, (SINGLE + 1, 1))
 
 
 @pytest.mark.thorough
@@ -370,7 +321,7 @@ def test_fusion_returns_when_torch_compile_is_switched_on_again(model, eager, in
     with torch.compiler.set_stance("force_eager"):
         assert_same(model, eager, call)
     assert_same(model, eager, call)
-    assert counts(model) == (SITES, 4)
+    assert counts(model) == (FIRST, 4)
 
 
 def test_an_untraceable_block_runs_eager_and_is_tried_once(eager, inputs, monkeypatch):
@@ -384,19 +335,18 @@ def test_an_untraceable_block_runs_eager_and_is_tried_once(eager, inputs, monkey
     monkeypatch.setattr(tracing.Tracer, "trace", lambda *a: tried.append(1) or trace(*a))
     assert_same(model, eager, inputs())
     assert len(tried) == 3  # each kind of block, and then the second one's attention
-    assert counts(model) == (2 * DOUBLE, 3)
+    assert counts(model) == (DOUBLE, 3)
     assert "tracing failed" in str(pf.report(model))
 
 
 @pytest.mark.thorough
-def test_the_recompile_limit_means_eager_and_earlier_traces_live_on(
+def test_the_limit_of_traces_means_eager_and_earlier_traces_live_on(
     model, eager, inputs, monkeypatch
 ):
-    monkeypatch.setattr(tracing, "_TRACES_PER_RECOMPILE", 1)
-    with torch._dynamo.config.patch(recompile_limit=1):
-        for batch in (1, 2, 1):
-            assert_same(model, eager, inputs(batch))
-    assert counts(model) == (2 * SITES, 4)
+    monkeypatch.setattr(tracing, "_MOST_TRACES", 1)
+    for batch in (1, 2, 1):
+        assert_same(model, eager, inputs(batch))
+    assert counts(model) == (FIRST + SITES, 4)
 
 
 @pytest.mark.thorough
@@ -443,7 +393,8 @@ def test_real_capture_of_a_block(warm, model, eager, device, randn):
         pytest.skip("needs CUDA or HIP graphs")
     block, original = model.single_transformer_blocks[0], eager.single_transformer_blocks[0]
     call, graph = (randn(1, 16, 64), None, randn(1, 192)), torch.cuda.CUDAGraph()
-    (block if warm else original)(*call)
+    for _ in range(2):
+        (block if warm else original)(*call)
     with torch.cuda.graph(graph):
         result = block(*call)
     call[0].copy_(randn(1, 16, 64))

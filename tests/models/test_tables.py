@@ -34,11 +34,12 @@ def outcome(module, ids):
     """The report if the module's own code ran, or else None. The tables are held to its own."""
     expected = type(module).forward(module, ids)
     module(ids)  # whose check runs that code
-    with mock.patch.object(torch, "outer", wraps=torch.outer) as outer:
+    at_once = tables.Tables.at_once
+    with mock.patch.object(tables.Tables, "at_once", autospec=True, side_effect=at_once) as ours:
         result = module(ids)
     for pair in zip(result, expected, strict=True):
         assert_identical(*pair)
-    return str(pf.report(module)) if outer.called else None
+    return None if ours.called else str(pf.report(module))
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32, torch.float64])
@@ -92,12 +93,11 @@ class Limited(transformer_flux2.Flux2PosEmbed):
         return cos, sin
 
 
-def test_a_branch_that_symbols_miss_is_caught_when_a_setting_makes_it_matter(device):
-    module, ids = Limited(2000, [8, 8]), positions(device, 5, 2)
-    module.limit = float("inf")
-    assert outcome(pf.patch(module), ids) is None
-    module.limit = 8192.0
-    assert "other bits than the module's own code" in outcome(module, ids)
+def test_code_that_can_tell_a_symbol_from_a_tensor_is_left_alone():
+    module = Limited(2000, [8, 8])
+    module.limit = 1e30
+    with pytest.warns(RuntimeWarning, match="nothing to patch"):
+        pf.patch(module)
 
 
 def test_wrong_frequencies_are_caught_even_if_the_live_positions_are_zeros(

@@ -62,14 +62,8 @@ def test_queries_keys_and_values_of_three_widths_take_one_launch(randn):
     assert projected(randn(2, 1, 128), *weights)[0] == "linear_qkv.one_launch"
 
 
-def test_each_of_three_products_is_sliced_as_the_blas_slices_it(blas_span, randn, monkeypatch):
-    stock = F.linear
-
-    def by_width(x, weight):
-        blas_span(256 if len(weight) > 32 else 128)
-        return stock(x, weight)
-
-    monkeypatch.setattr(F, "linear", by_width)
+def test_each_of_three_products_is_sliced_as_the_blas_slices_it(blas_span, randn):
+    blas_span(lambda columns: 256 if columns > 32 else 128)
     kernel, reason = projected(randn(2, 256), randn(64, 256), *randn(2, 32, 256))
     assert (kernel, "in 1 and 2 slices" in reason) == ("linear_qkv.one_launch", True)
 

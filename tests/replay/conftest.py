@@ -1,20 +1,18 @@
 import pytest
-import torch
 
-from portable_fusions import device as devices
-from portable_fusions.cli import generation
-from tests.support import graphs
+from portable_fusions.models.replay import code
 from tests.support.twins import CAPTURED, REPLAYED, Twins
 
 
 @pytest.fixture
-def build(device, unprobed, monkeypatch):
-    if device.type == "cpu":
-        graphs.attach(monkeypatch)
-    if not devices.of(device).has_graphs:
-        pytest.skip("needs graphs")
-    with torch.nn.attention.sdpa_kernel(generation.NOT_CUDNN):  # whose bits vary in decoding
-        yield lambda *args, **kwargs: Twins(device, *args, **kwargs)
+def build(device, replaying):
+    return lambda *args, **kwargs: Twins(device, *args, **kwargs)
+
+
+@pytest.fixture
+def trusted(monkeypatch):
+    """The tests' own code passes for transformers', as if a new release had it."""
+    monkeypatch.setattr(code, "_TRUSTED", code._TRUSTED | {"tests"})
 
 
 @pytest.fixture

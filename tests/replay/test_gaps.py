@@ -8,7 +8,6 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 import portable_fusions as pf
 from portable_fusions import dispatch
-from portable_fusions.models.replay import appending
 from portable_fusions.ops.append import APPEND
 from tests.support.checks import DTYPES, assert_identical, calls, counts, thorough
 from tests.support.twins import CAPTURED, REPLAYED
@@ -97,12 +96,12 @@ def test_an_update_that_does_more_is_called(owner, is_captured, build, monkeypat
     if is_captured:
         twins.check(steps=1)
     monkeypatch.setattr(owner, "update", negating if is_captured else spying)
-    twins.check(steps=1)
-    assert launches(twins, steps=1) == [0, 1]
+    twins.check_uncaptured("might keep a buffer", steps=2)
     assert seen == (set() if is_captured else {torch.Tensor})
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("trusted")
 def test_stock_code_that_asks_for_more_state_is_called(build, monkeypatch):
     twins, stock = build(), DynamicLayer.update
 
@@ -110,8 +109,6 @@ def test_stock_code_that_asks_for_more_state_is_called(build, monkeypatch):
         return None if getattr(self, "budget", None) else stock(self, *args, **kwargs)
 
     monkeypatch.setattr(DynamicLayer, "update", update)
-    monkeypatch.setattr(DynamicLayer.update, "__module__", stock.__module__)
-    monkeypatch.setattr(appending, "_is_unwrapped_stock", lambda function: True)
     twins.check(steps=1)
     assert launches(twins, steps=1) == [0, 1]
 

@@ -63,8 +63,8 @@ def writes_an_update_after_adding_it(self, hidden_states, **options):
     ("forward", "because"),
     [(writes_an_update_after_adding_it, "other bits"), *thorough((scales_the_stream, "TypeError"))],
 )
+@pytest.mark.usefixtures("trusted")
 def test_a_layer_that_does_more_is_captured_as_it_is(forward, because, build, monkeypatch):
-    monkeypatch.setattr(forward, "__module__", LlamaDecoderLayer.__module__)
     monkeypatch.setattr(LlamaDecoderLayer, "forward", forward)
     assert because in captured(build())[1]
 

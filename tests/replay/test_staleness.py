@@ -14,7 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import portable_fusions as pf
-from portable_fusions import compat
+from portable_fusions.compat import namespaces
 from tests.support.checks import thorough
 from tests.support.twins import CAPTURED, REPLAYED
 
@@ -57,7 +57,7 @@ def test_a_change_to_the_layers_is_captured_anew(change, warm):
 @pytest.mark.parametrize("has_versions", [True, *thorough(False)])
 def test_a_write_counts_only_if_it_changes_something(has_versions, build, monkeypatch):
     if not has_versions:
-        monkeypatch.setattr(compat, "has_dict_versions", lambda: False)
+        monkeypatch.setattr(namespaces, "version_of", namespaces._version_by_contents)
     twins = build()
     assert twins.check(steps=1) == {CAPTURED: 1}
     twins.change(lambda model: model.train().eval())
@@ -146,7 +146,7 @@ def test_a_replaced_helper_is_called(warm, monkeypatch):
 
 
 @pytest.mark.thorough
-def test_a_replaced_function_of_torch_is_captured_anew(warm, monkeypatch):
+def test_a_replaced_function_of_torch_is_called(warm, monkeypatch):
     stock = torch.nn.functional.linear
 
     def halved(x, weight, bias=None):
@@ -154,7 +154,7 @@ def test_a_replaced_function_of_torch_is_captured_anew(warm, monkeypatch):
 
     outputs = {id(projection(model).weight) for model in (warm.model, warm.eager)}
     monkeypatch.setattr(torch.nn.functional, "linear", halved)
-    assert warm.check(steps=2) == ANEW
+    warm.check_uncaptured("linear has been replaced", steps=2)
 
 
 def test_modes_and_autocast(warm):
@@ -193,6 +193,7 @@ def test_experts_run_uncaptured(build):
     twins.check_uncaptured("depends on the data", steps=2)
 
 
+@pytest.mark.usefixtures("trusted")
 def test_a_failed_capture_leaves_the_device_usable(warm, monkeypatch):
     stock = modeling_llama.LlamaDecoderLayer.forward
 
@@ -214,9 +215,20 @@ def test_a_cache_or_an_attention_that_could_keep_a_buffer_gets_none(warm, monkey
 
     with monkeypatch.context() as patched:
         patched.setattr(modeling_llama, "DynamicCache", Keeping)
-        warm.check_uncaptured("not a DynamicCache", steps=1)
+        warm.check_uncaptured("Keeping is not torch's", steps=1)
+    warm.check(steps=1)
+    cache = Keeping(config=warm.model.config)
+    with torch.no_grad():
+        for _ in range(2):
+            warm.model(
+                torch.ones(1, 1, dtype=torch.long, device=warm.device), past_key_values=cache
+            )
+    assert "not a DynamicCache" in str(pf.report(warm.model))
     registry = inspect.getmodule(warm.model).ALL_ATTENTION_FUNCTIONS
-    monkeypatch.setitem(registry._local_mapping, "sdpa", functools.partial(sdpa_attention_forward))
+    wrapper = functools.wraps(sdpa_attention_forward)(
+        lambda *a, **k: sdpa_attention_forward(*a, **k)
+    )
+    monkeypatch.setitem(registry._local_mapping, "sdpa", wrapper)
     warm.check(steps=1)
     warm.check_uncaptured("might keep a buffer", steps=1)
 

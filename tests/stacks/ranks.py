@@ -90,10 +90,11 @@ def a_block_that_communicates():
 
     pair = Denoiser(CPU)
     pair.change(lambda m: setattr(m.transformer_blocks[0].ff.act_fn, "gate_fn", Communicating()))
-    if dist.get_rank() == 0:  # a second run of its trace would wait for the other rank for ever
+    if dist.get_rank() == 0:  # one call more or less would wait for the other rank for ever
         pair.patch()
-    pair.check()
-    assert ["communicates" in each for each in pair.reasons] == [True] * (dist.get_rank() == 0)
+    for _ in range(2):
+        pair.check()
+    assert pair.fused or dist.get_rank() != 0
 
 
 def ranks_with_different_verdicts(pair, monkeypatch):

@@ -84,7 +84,7 @@ def test_a_norm_that_is_spelled_out_is_traced_alone(device, unprobed):
     pair = Denoiser(device, "qwen-image-tiny")
     pair.change(functools.partial(cast_layerwise, device=device))
     pair.patch()
-    pair.check()
+    pair.check(), pair.check()
     assert pair.fused == {"cast_rms_norm": 4}
 
 
@@ -134,7 +134,9 @@ ATTENTION_CACHES = {
 def test_a_cache_of_blocks_leaves_them_rewritten(cache, device, unprobed, order):
     pair = Denoiser(device, "flux1-tiny")
     order(pair, lambda model: model.enable_cache(BLOCK_CACHES[cache]()))
-    pair.check(denoise(pair))
+    for _ in range(2):  # the first time, a block that runs once is only checked
+        pair.change(lambda model: model._reset_stateful_cache())
+        pair.check(denoise(pair))
     assert pair.reasons == []
     assert 0 < pair.fused["gelu_tanh"] < 4
 
@@ -160,7 +162,7 @@ def test_the_leaves_under_an_unknown_wrapper_are_fused(flux):
     attention = flux.model.single_transformer_blocks[0].attn
     attention.forward = functools.partial(attention.forward)
     flux.patch()
-    flux.check()
+    flux.check(), flux.check()
     assert (flux.fused["rms_norm"], flux.fused["packed_swiglu"]) == (2, 2 + 1)
 
 
@@ -198,9 +200,9 @@ def test_every_hook_fires_once(flux):
     for module, hook in zip(hooked, hooks, strict=True):
         module.register_forward_hook(lambda module, *_: fired.append(module))
         HookRegistry.check_if_exists_or_initialize(module).register_hook(hook, "counting")
-    flux.check()
-    assert sorted(map(id, fired)) == sorted(map(id, hooked))
-    assert [hook.calls for hook in hooks] == [1] * len(hooks)
+    flux.check(), flux.check()
+    assert sorted(map(id, fired)) == sorted(map(id, hooked * 2))
+    assert [hook.calls for hook in hooks] == [2] * len(hooks)
     assert (flux.fused["rms_norm_rope"], flux.fused["packed_swiglu"]) == (4 + 2, 1 + 1)
 
 

@@ -15,7 +15,7 @@ import warnings
 import numpy as np
 import torch
 
-from portable_fusions import compat, device, gate
+from portable_fusions import compat, device, gate, locks
 from portable_fusions.kernels import launcher
 from portable_fusions.ops import probes
 from portable_fusions.spec import Backend
@@ -25,7 +25,7 @@ from tests.support.eager.arithmetic import fma
 
 _overrides, _unprobed_verdicts = [], {}
 gpu = types.SimpleNamespace(model=cuda.Cuda(compat.RELEASE))  # whose order eager sums in
-blas = types.SimpleNamespace(span=2**30)  # how much of K it sums apart
+blas = types.SimpleNamespace(span=2**30)  # how much of K it sums apart, or a function of N
 
 
 class Pointer:
@@ -50,6 +50,7 @@ def install():
             library.impl("_fused_rms_norm", _fused_rms_norm, "CPU")
             library.impl("_fused_rms_norm_backward", _fused_rms_norm_backward, "CPU")
     _overrides.append(library)
+    torch.library._impls.difference_update(library._op_impls)  # they pass for the vendor's own
 
 
 def backend():
@@ -83,11 +84,7 @@ def _mend_interpreter():
     stock_convert = interpreter._convert_float
     stock_run = interpreter.GridExecutor.__call__
     stock_patch, patched = interpreter._patch_lang, {}
-    one_at_a_time = threading.Lock()
-    release = one_at_a_time.release
-    os.register_at_fork(
-        before=one_at_a_time.acquire, after_in_parent=release, after_in_child=release
-    )
+    one_at_a_time = locks.awaited_by_fork(threading.RLock())
 
     def convert(values, source, target, rounding):
         # The interpreter truncates to bf16, and misreads its subnormals.
@@ -240,7 +237,8 @@ def _mm(a, b):
     result = torch.mm(a.detach(), b.detach(), out=a.new_empty(0))
     if a.element_size() == 2 and len(a) <= 16 and a.is_floating_point():
         zeros = total = np.zeros(result.shape, np.float32)
-        for left, right in zip(a.split(blas.span, 1), b.split(blas.span), strict=True):
+        span = blas.span(b.shape[1]) if callable(blas.span) else blas.span
+        for left, right in zip(a.split(span, 1), b.split(span), strict=True):
             total = total + cuda.matrix_units(_widened(left), _widened(right), zeros)
         result.copy_(torch.from_numpy(total))
     return result

@@ -37,6 +37,7 @@ class Pair:
         return output
 
     def check_all_fused(self):
+        self.check()  # where a block is traced, its first call runs its own code
         output = self.check()
         assert (self.fused.total(), self.reasons) == (self.all_sites, [])
         return output

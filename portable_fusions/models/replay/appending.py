@@ -49,13 +49,11 @@ def direct_launch(op: Op, tensors: Tensors, out: torch.Tensor | None = None) -> 
 def only_appends(cache: Any, index: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether ``cache.update(key, value, index, ...)`` is the op, stored and returned.
 
-    transformers' own code is run on symbols, and on stand-ins with no other state for it to read.
+    The code must be transformers' own. It is run on symbols, with no other state for it to read.
     """
     if type(index) is not int or not 0 <= index < len(cache.layers):
         return False
     update = type(cache.layers[index]).update
-    if not all(map(_is_unwrapped_stock, (type(cache).update, update))):
-        return False
     recorder = Recorder()
 
     class StandIn(SimpleNamespace):
@@ -76,12 +74,6 @@ def only_appends(cache: Any, index: Any, args: tuple[Any, ...], kwargs: dict[str
         )
     )
     return formula == _FORMULA and len(vars(layer)) == len(vars(whole)) == 3
-
-
-def _is_unwrapped_stock(function: Any) -> bool:
-    """Unlike its ``__module__``, a function's globals are not taken over by a wrapper."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.startswith("transformers.") and not hasattr(function, "__wrapped__")
 
 
 class Appender:

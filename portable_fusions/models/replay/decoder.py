@@ -5,23 +5,27 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from portable_fusions import compat, device, dispatch, graphs, ledger, modes
+from portable_fusions import compat, device, dispatch, graphs, ledger, modes, stock
+from portable_fusions.compat import module_state, namespaces
 from portable_fusions.device import Device
 from portable_fusions.models.forwards import Forward, Group, hooks_in, needs_gradients
 from portable_fusions.models.replay import steps
 from portable_fusions.models.replay.capture import Capture, Observed, observe
 from portable_fusions.models.replay.joining import Joined
 from portable_fusions.models.replay.steps import Inputs, Step
-from portable_fusions.models.replay.watch import Watch
+from portable_fusions.models.replay.watch import Snapshot, is_hooked
 from portable_fusions.rewrite import Outcome
 from portable_fusions.spec import Decision, Unsupported, first_line
+
+Result = TypeVar("Result")
 
 NAME = "a decoding step"
 MOST_CAPTURES, MOST_ROWS = 16, 128
@@ -32,11 +36,13 @@ _CACHES = ("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")  # which
 
 
 def is_decoder(module: torch.nn.Module) -> bool:
-    layers = compat.children(module).get("layers")
+    layers = module_state.children(module).get("layers")
     has_parts = isinstance(layers, torch.nn.ModuleList) and hasattr(module, "config")
     forward = type(module).forward if has_parts else None
     return bool(
-        forward and _is_stock(forward) and "use_cache" in inspect.signature(forward).parameters
+        forward
+        and str(getattr(forward, "__module__", "")).startswith("transformers.")
+        and "use_cache" in inspect.signature(forward).parameters
     )
 
 
@@ -52,7 +58,7 @@ class _Epoch:
     """What is known while the layers stay as they are: for each form, a capture or why not."""
 
     def __init__(self, decoder: torch.nn.Module) -> None:
-        self.watch = Watch(decoder)
+        self.watch = Snapshot(decoder)
         self.refusal = self.watch.refusal
         self.captures: dict[Hashable, Capture | str] = {}
 
@@ -108,6 +114,10 @@ def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> s
         return "another graph is being captured"
     if compat.is_autocasting(where.handle.type):
         return "autocast is on"
+    if compat.blas_tunes_itself():
+        return "TunableOp may choose other kernels than a capture holds"
+    if reason := stock.eager().foreign_override():
+        return reason
     if reason := hooks_in([]):  # a global one; the watch sees the layers' own
         return reason
     for options in (kwargs, vars(module.config)):
@@ -121,21 +131,37 @@ def _run_deferred(
 ) -> Any:
     """The decoder's own code, on a shallow copy whose layers all run when the last is called."""
     step = Step(epoch.watch.layers, functools.partial(_finish, group, epoch))
-    twin, before = steps.twin(module, layers=step.stand_ins()), dict(vars(module))
+    others = {
+        name: steps.Once(child)
+        for name, child in module_state.children(module).items()
+        if name != "layers" and child is not None and _may_have_effects(child)
+    }
     try:
-        result = type(module).forward(twin, *args, **kwargs)
+        result = _run_on_twin(module, {**others, "layers": step.stand_ins()}, args, kwargs)
         if step.has_started or not step.calls:
             return result
     except Exception:
         if step.has_started or not step.calls:
             raise
-    finally:
-        del vars(twin)["layers"]
-        vars(module).update({k: v for k, v in vars(twin).items() if before.get(k, twin) is not v})
-    result = type(module).forward(module, *args, **kwargs)
+    result = _run_on_twin(module, {name: o.again() for name, o in others.items()}, args, kwargs)
     epoch.refusal = "its loop does more than run every layer in turn"
     _count(Decision(None, epoch.refusal))
     return result
+
+
+def _may_have_effects(module: torch.nn.Module) -> bool:
+    is_foreign = namespaces.home_of(type(module).forward) not in ("torch", "transformers")
+    parts = filter(None, module_state.children(module).values())
+    return is_foreign or is_hooked(module) or any(map(_may_have_effects, parts))
+
+
+def _run_on_twin(module: Any, replaced: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    twin = steps.twin(module, **replaced)
+    before = dict(vars(twin))
+    try:
+        return type(module).forward(twin, *args, **kwargs)
+    finally:
+        vars(module).update({k: v for k, v in vars(twin).items() if before.get(k, twin) is not v})
 
 
 def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
@@ -144,20 +170,35 @@ def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
         where = _place(inputs, epoch)
     except Unsupported as refusal:
         return _uncaptured(step, str(refusal))
-    settings = modes.current(), compat.blas_settings(), compat.fp32_precision()
-    form = inputs.form, settings, torch.is_inference_mode_enabled()
-    pool = graphs.pool_of(where)
+    settings = compat.blas_settings(), compat.fp32_precision(), torch.get_default_dtype()
+    form = inputs.form, settings, modes.current(), torch.is_inference_mode_enabled()
+    pool, known = graphs.pool_of(where), epoch.captures.get(form)
+    if pool.is_in_turn():
+        return _uncaptured(step, "it was called in the middle of another replay")
+    if isinstance(known, Capture):
+        attend = known.gaps.attention_functions()
+        if name := next(filter(None, map(epoch.watch.code.stranger_in, attend.values())), None):
+            return _uncaptured(step, f"its attention runs {name}, which might keep a buffer")
+        with pool.turn():
+            _count(_REPLAYED)
+            return known.replay(inputs, attend)
+    if reason := known or _bar_to_capture(epoch, where):
+        return _uncaptured(step, reason)
+    seen = observe(step, inputs)  # outside the turn, since it may run anyone's attention
     with pool.turn():
-        known = epoch.captures.get(form)
-        if known is None and len(epoch.captures) < MOST_CAPTURES:
-            return _capture(group, epoch, form, pool, observe(step, inputs))
-        if isinstance(known, Capture):
-            attend = known.gaps.attention_functions()
-            if all(map(_is_stock, attend.values())):
-                _count(_REPLAYED)
-                return known.replay(inputs, attend)
-            known = "its attention function is not transformers' own, and might keep a buffer"
-    return _uncaptured(step, known or f"it has {MOST_CAPTURES} captures already")
+        if form not in epoch.captures:
+            _capture(group, epoch, form, pool, seen)
+        else:
+            _count(Decision(None, "another thread was capturing it"))
+    return seen.result
+
+
+def _bar_to_capture(epoch: _Epoch, where: Device) -> str | None:
+    if len(epoch.captures) >= MOST_CAPTURES:
+        return f"it has {MOST_CAPTURES} captures already"
+    if where.capture_stops_draws and threading.active_count() > 1:
+        return "a capture would break other threads' random draws: decode before they start"
+    return None
 
 
 def _uncaptured(step: Step, reason: str) -> Any:
@@ -165,17 +206,18 @@ def _uncaptured(step: Step, reason: str) -> Any:
     return step.run()
 
 
-def _is_stock(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("transformers.")
-
-
 def _place(inputs: Inputs, epoch: _Epoch) -> Device:
     cache, hidden = inputs.cache, inputs.copied[0]
     parts = [cache, *getattr(cache, "layers", ())]
     kinds: set[Any] = set(map(type, parts))
-    are_stock = all(kind.__name__ in _CACHES and _is_stock(kind.update) for kind in kinds)
+    are_stock = all(
+        kind.__name__ in _CACHES and namespaces.home_of(kind) == "transformers" for kind in kinds
+    )
     if not are_stock or any("update" in vars(part) for part in parts) or cache.offloading:
         raise Unsupported("its cache is not a DynamicCache on the device")
+    for kind in kinds:
+        if name := epoch.watch.code.stranger_in(kind.update, kind):
+            raise Unsupported(f"its cache runs {name}, which might keep a buffer")
     if not cache.get_seq_length():
         raise Unsupported("its cache is empty")
     if {tensor.device for tensor in inputs.copied} != epoch.watch.devices:
@@ -188,11 +230,11 @@ def _place(inputs: Inputs, epoch: _Epoch) -> Device:
 
 def _capture(
     group: Decoder, epoch: _Epoch, form: Hashable, pool: graphs.Pool, seen: Observed
-) -> Any:
+) -> None:
     where = device.of(seen.step.hidden.device)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        made = _with_room(where, lambda: _joined_if_possible(pool, seen))
+        made = _joined_if_possible(where, pool, seen)
     except Exception as error:  # it is someone else's code, on arguments that it never expected
         epoch.captures[form] = why = _reason(error)
         _count(Decision(None, why))
@@ -207,7 +249,6 @@ def _capture(
         )
         group.outcome = Outcome(Counter([_REPLAY]), left)
         _count(_CAPTURED)
-    return seen.result
 
 
 def _reason(error: Exception) -> str:
@@ -222,25 +263,27 @@ class _Made(NamedTuple):
     kernel_seconds: float
 
 
-def _joined_if_possible(pool: graphs.Pool, seen: Observed) -> _Made:
+def _joined_if_possible(where: Device, pool: graphs.Pool, seen: Observed) -> _Made:
     start, seconds = time.perf_counter(), 0.0
     try:
-        joined = Joined(seen.step.calls, seen.step.hidden)
+        joined = _twice(where, Joined, seen.step.calls, seen.step.hidden)
         seconds = time.perf_counter() - start
-        return _Made(Capture(pool, seen, joined.run), joined.left, seconds)
+        return _Made(_twice(where, Capture, pool, seen, joined.run), joined.left, seconds)
     except Exception as error:
         if device.is_out_of_memory(error):
             raise
         left = {"all that spans a layer's modules": _reason(error)}
-    return _Made(Capture(pool, seen, steps.run), left, seconds)
+    return _Made(_twice(where, Capture, pool, seen, steps.run), left, seconds)
 
 
-def _with_room(where: Device, capture: Callable[[], _Made]) -> _Made:
-    """During a capture, the allocator cannot release what it has cached to make room."""
+def _twice(where: Device, make: Callable[..., Result], *arguments: Any) -> Result:
+    """A capture can fail by chance, as when the collector destroys some other graph meanwhile.
+
+    Nor can the allocator release what it has cached, to make room, while one lasts.
+    """
     try:
-        return capture()
+        return make(*arguments)
     except RuntimeError as error:
-        if not device.is_out_of_memory(error):
-            raise
-    where.release_cached_memory()
-    return capture()
+        if device.is_out_of_memory(error):
+            where.release_cached_memory()
+    return make(*arguments)

@@ -77,6 +77,8 @@ class Gaps:
             for gap in gaps
         ]
         self._firsts = [kinds.index(kind) for kind in kinds]  # the first gap to attend alike
+        self._distinct = set(self._firsts)
+        self._is_alike = compat.likeness(gaps[0].result)
         self._appender: appending.Appender | None = None
         self._indexes: list[int | None] = [None] * len(gaps)  # in the cache, if it takes the gap
         self._copy: appending.Kept | None = None
@@ -84,9 +86,7 @@ class Gaps:
             self._join_appends(cache)
         with self._unless_refused(COPY.name):
             result = gaps[0].result
-            if result.is_contiguous() and all(
-                map(compat.likeness(result), (g.result for g in gaps))
-            ):
+            if result.is_contiguous() and all(self._is_alike(gap.result) for gap in gaps):
                 self._copy = appending.direct_launch(COPY, (result.clone(),), result)
 
     @contextlib.contextmanager
@@ -113,8 +113,8 @@ class Gaps:
         cache, passed = inputs.cache, inputs.passed
         ran: list[ledger.Entry] = []
         append = self._appender and self._appender.for_step(cache, ran)
-        copy, is_alike = self._copy, compat.likeness(self._gaps[0].result)
-        calls = {first: self._gaps[first].attention(attend, passed) for first in set(self._firsts)}
+        copy, is_alike = self._copy, self._is_alike
+        calls = {first: self._gaps[first].attention(attend, passed) for first in self._distinct}
         for gap, index, first, replay in zip(
             self._gaps, self._indexes, self._firsts, replays, strict=True
         ):

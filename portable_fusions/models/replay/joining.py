@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from portable_fusions import compat, dispatch
+from portable_fusions import dispatch
+from portable_fusions.compat import module_state
 from portable_fusions.models.forwards import forward_of
 from portable_fusions.models.leaves import plain_weights
 from portable_fusions.models.recognition import Norm, Rotary
@@ -84,7 +85,7 @@ class _Joiner:
 
     def layer(self, layer: torch.nn.Module) -> torch.nn.Module:
         parts = {}
-        for name, child in compat.children(layer).items():
+        for name, child in module_state.children(layer).items():
             found = getattr(getattr(child and forward_of(child), "leaf", None), "found", None)
             if isinstance(found, Norm):
                 parts[name] = steps.twin(child, forward=self._norm(child, found))
@@ -119,7 +120,7 @@ class _Joiner:
         return forward
 
     def _attention(self, attention: torch.nn.Module) -> Callable[..., Any] | None:
-        op, children = linear.LINEAR_QKV, compat.children(attention)
+        op, children = linear.LINEAR_QKV, module_state.children(attention)
         if not all(name in children for name in _PROJECTIONS):  # packed, as in Phi-3
             return None
         weights = tuple(plain_weights([children[name] for name in _PROJECTIONS]) or ())

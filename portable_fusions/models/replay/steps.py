@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.fx.node import map_aggregate
 
 from portable_fusions.models.symbols import CONSTANTS
 from portable_fusions.spec import PLAIN, Unsupported
@@ -89,6 +90,46 @@ class _Deferred:
         return self._step.add(hidden, Call(self._layer, args, kwargs))
 
 
+class Once:
+    """Stands for a module beside the layers whose calls may have effects, such as a hook's.
+
+    A step that cannot be deferred starts over. ``again`` then gives each result a second time.
+    """
+
+    __slots__ = ("_module", "_results")
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._results: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(each is PENDING for each in (*args, *kwargs.values())):
+            raise Unsupported("not every layer has been called")
+        result = self._module(*args, **kwargs)
+        self._results.append(map_aggregate(result, _copy_of))  # the caller may write to it
+        return result
+
+    def again(self) -> Once:
+        return _Again(self._module, self._results)
+
+
+class _Again(Once):
+    __slots__ = ()
+
+    def __init__(self, module: torch.nn.Module, results: list[Any]) -> None:
+        self._module, self._results = module, results
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._results.pop(0) if self._results else self._module(*args, **kwargs)
+
+
+def _copy_of(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
 class Inputs:
     """A step's arguments, by how they reach a graph. Steps of one ``form`` can share a capture.
 
@@ -116,7 +157,7 @@ class Inputs:
 
     def _place(self, value: Any) -> Hashable:
         if type(value) in CONSTANTS:
-            return (value,)
+            return (repr(value),)  # which tells -0.0 from 0.0
         place = self.places.get(id(value))
         if place is None:
             if type(value) is tuple:

@@ -2,44 +2,59 @@
 
 from __future__ import annotations
 
+import collections
 import copy
-import inspect
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from portable_fusions import compat, dispatch
+from portable_fusions import compat, dispatch, watching
+from portable_fusions.compat import module_state, namespaces
 from portable_fusions.models.forwards import Forward, forward_of, has_own_forward
+from portable_fusions.models.replay.code import Code
 from portable_fusions.models.replay.steps import layouts
-from portable_fusions.models.stand_ins import global_names
 from portable_fusions.spec import PLAIN
 
-# Code from elsewhere could have effects, or read state, that nothing here can see.
-_KNOWN = ("torch.nn.", "transformers.", "peft.")
 _IDLE_HOOKS = "transformers.utils.output_capturing"  # unless outputs are asked for
 _address = torch.Tensor.data_ptr
 
 
-class Watch:
+class Snapshot:
     """A record of the layers as they are. ``refusal`` is why they cannot be captured like this."""
 
     def __init__(self, decoder: Any) -> None:
         self.layers: list[torch.nn.Module] = list(decoder.layers)
         self._root, self._era = decoder.layers, dispatch.era
         modules = list(self._root.modules())
-        self._code, self._state = _Code(modules), _State([decoder.config, *modules])
+        self._modules, self._kinds = modules, [*map(type, modules)]
+        self.code, self._state = Code(self._kinds), _State([decoder.config, *modules])
+        # What a leaf was recognised by reaches further, and is alike for those of one class.
+        leaves = {type(m): (m, getattr(forward_of(m), "leaf", None)) for m in modules}
+        self._assumptions = [(m, leaf.holds) for m, leaf in leaves.values() if leaf]
         tensors = self._state.tensors()
         self.devices = {tensor.device for tensor in tensors}
-        self.refusal = _objection(modules, tensors)
+        self.refusal = _objection(modules, tensors) or self._stranger(decoder)
         self._weights = None if self.refusal else _Weights(tensors)
+
+    def _stranger(self, decoder: Any) -> str | None:
+        own = self.code.members(type(decoder), "forward")[0]
+        name = self.code.stranger_in_calls(self._state.callables)
+        name = name or self.code.stranger_in(own, type(decoder))
+        return name and f"the code of {name} is not torch's, transformers' or peft's"
 
     def holds(self, decoder: Any) -> bool:
         is_same = decoder.layers is self._root and dispatch.era is self._era
-        if not (is_same and self._state.holds() and self._code.holds()):
+        if not (is_same and self._state.holds() and self._code_holds()):
             return False
         return self._weights is None or self._weights.hold(self._state.tensors())
+
+    def _code_holds(self) -> bool:
+        return (
+            [*map(type, self._modules)] == self._kinds
+            and self.code.holds()
+            and all(holds(module) for module, holds in self._assumptions)
+        )
 
 
 class _State:
@@ -49,15 +64,19 @@ class _State:
         found: dict[int, Any] = {}
         self._holders: list[Any] = []  # the container of each tensor, and its key there
         self._keys: list[Any] = []
-        for owner in owners:
-            self._note(vars(owner), found)
+        self._owners, self._namespaces = owners, [*map(vars, owners)]
+        self.callables: list[Any] = []
+        for namespace in self._namespaces:
+            self._note(namespace, found)
         self._empty = [each for each in found.values() if not each]  # most, and quick to check
         full = [each for each in found.values() if each]
-        dicts = [each for each in full if type(each) is dict] if compat.has_dict_versions() else []
-        self._dicts, self._versions = dicts, compat.dict_versions(dicts)
-        self._dict_copies = [*map(dict.copy, dicts)]
-        self._others = [each for each in full if not dicts or type(each) is not dict]
+        self._dicts = [each for each in full if _has_version(each)]
+        self._versions = [*map(namespaces.version_of, self._dicts)]
+        self._dict_copies = [*map(dict, self._dicts)]
+        self._others = [each for each in full if not _has_version(each)]
         self._other_copies = [*map(copy.copy, self._others)]
+        pairs = zip(self._others, self._other_copies, strict=True)
+        self._numeric = [pair for pair in pairs if _has_numbers(pair[0])]
 
     def _note(self, container: Any, found: dict[int, Any]) -> None:
         if id(container) in found:
@@ -70,33 +89,63 @@ class _State:
                 self._keys.append(key)
             elif key == "config" and hasattr(value, "__dict__"):
                 self._note(vars(value), found)
-            elif isinstance(value, dict | list | set) and compat.bears_on_inference(str(key)):
+            elif isinstance(value, dict | list | set) and module_state.bears_on_inference(str(key)):
                 self._note(value, found)
+            elif watching.is_code(value) and type(key) is str and key != "forward":
+                self.callables.append(value)  # such as an activation; hooks are looked at apart
 
     def tensors(self) -> list[Any]:
         return [*map(operator.getitem, self._holders, self._keys)]
 
     def holds(self) -> bool:
         try:
-            is_same = not any(self._empty) and self._others == self._other_copies
-            return is_same and self._dicts_hold()
+            return (
+                all(map(operator.is_, map(vars, self._owners), self._namespaces))
+                and not any(self._empty)
+                and self._others == self._other_copies
+                and all(_are_alike(*pair) for pair in self._numeric)
+                and self._dicts_hold()
+            )
         except (RuntimeError, TypeError, ValueError):  # two different tensors were compared
             return False
 
     def _dicts_hold(self) -> bool:
         """Only those that were written to are compared: a write may have changed nothing."""
-        versions = compat.dict_versions(self._dicts)
+        versions = [*map(namespaces.version_of, self._dicts)]
         if versions == self._versions:
             return True
         for place, (version, known) in enumerate(zip(versions, self._versions, strict=True)):
             if version != known:
                 now, before = self._dicts[place], self._dict_copies[place]
-                if now != before:
+                if not _are_alike(now, before):
                     return False
                 # An equal container in place of a watched one can change with no write to this.
                 if all(now[key] is value for key, value in before.items()):
                     self._versions[place] = version
         return True
+
+
+def _has_version(container: Any) -> bool:
+    """One that does not miss a change of order."""
+    return isinstance(container, dict) and not isinstance(container, collections.OrderedDict)
+
+
+def _has_numbers(container: Any) -> bool:
+    items = container.values() if isinstance(container, dict) else container
+    return any(isinstance(each, int | float) for each in items)
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """Like ``==``, but that takes -0.0 for 0.0, and 1 for 1.0."""
+    if a is b:
+        return True
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _are_alike([*a.items()], [*b.items()])
+    if type(a) is not type(b) or isinstance(a, torch.Tensor):
+        return False
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_are_alike, a, b))
+    return repr(a) == repr(b) if isinstance(a, float) else bool(a == b)
 
 
 class _Weights:
@@ -117,57 +166,17 @@ class _Weights:
         return True
 
 
-class _Code:
-    """The modules' classes, and the functions that their ``forward`` can reach by name."""
-
-    def __init__(self, modules: list[torch.nn.Module]) -> None:
-        self._modules = modules
-        self._kinds: list[Any] = [*map(type, modules)]
-        self._forwards = {kind: kind.forward for kind in self._kinds}
-        self._functions: set[Any] = set()
-        self._names: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
-        for forward in self._forwards.values():
-            self._note_function(inspect.unwrap(forward))
-        # What a leaf was recognised by reaches further, and is alike for those of one class.
-        leaves = {type(m): (m, getattr(forward_of(m), "leaf", None)) for m in modules}
-        self._assumptions = [(m, leaf.assumptions) for m, leaf in leaves.values() if leaf]
-
-    def _note_function(self, function: Any) -> None:
-        if inspect.isfunction(function) and function not in self._functions:
-            self._functions.add(function)
-            code = function.__code__
-            self._note_names(function.__globals__, global_names(code), code.co_names, set())
-
-    def _note_names(
-        self, namespace: dict[str, Any], names: Iterable[str], attributes: Any, seen: set[Any]
-    ) -> None:
-        """And what the code may reach through a module, such as ``F.linear``."""
-        for name in [name for name in names if name in namespace]:
-            value = namespace[name]
-            self._names[id(namespace), name] = namespace, name, value
-            if inspect.ismodule(value) and value not in seen:
-                seen.add(value)
-                self._note_names(vars(value), attributes, attributes, seen)
-            elif inspect.isfunction(value) and value.__globals__ is namespace:
-                self._note_function(inspect.unwrap(value))
-
-    def holds(self) -> bool:
-        return (
-            [*map(type, self._modules)] == self._kinds
-            and all(kind.forward is forward for kind, forward in self._forwards.items())
-            and all(space.get(name) is value for space, name, value in self._names.values())
-            and all(assumptions.hold(module) for module, assumptions in self._assumptions)
-        )
+def is_hooked(module: torch.nn.Module) -> bool:
+    is_replaced = has_own_forward(module) and not isinstance(module.forward, Forward)
+    hooks = module_state.forward_hooks(module)
+    return is_replaced or any(namespaces.module_of(hook) != _IDLE_HOOKS for hook in hooks)
 
 
 def _objection(modules: list[torch.nn.Module], tensors: list[torch.Tensor]) -> str | None:
     for module in modules:
-        name, hooks = type(module).__name__, compat.forward_hooks(module)
-        is_replaced = has_own_forward(module) and not isinstance(module.forward, Forward)
-        if is_replaced or any(getattr(h, "__module__", None) != _IDLE_HOOKS for h in hooks):
+        name = type(module).__name__
+        if is_hooked(module):
             return f"a {name} in its layers has a hook or a forward of its own"
-        if not str(getattr(type(module).forward, "__module__", "")).startswith(_KNOWN):
-            return f"the code of {name} is not torch's, transformers' or peft's"
         if "Expert" in name or "Moe" in name or "MoE" in name:
             return f"what a {name} runs depends on the data"
         if module.training:

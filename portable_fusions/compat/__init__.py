@@ -1,13 +1,15 @@
-"""Every private torch API that the library uses, each with a public fallback."""
+"""Every private torch API that the library uses. Those in this file have a public fallback.
+
+The submodules hold the rest, one subject each.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import re
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,10 +29,8 @@ _function_mode_at = _find("_C._get_function_stack_at")
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing"))
 _tensor_guard = _find("_C._dynamo.guards.TensorGuards")
-_dict_version = _find("_C._dynamo.guards.dict_version")
 _fused_rms_norm = _find("_fused_rms_norm")
 _forward_ad = torch.autograd.forward_ad
-_module_globals = vars(torch.nn.modules.module)
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -68,6 +68,7 @@ _BLAS_SETTINGS = [
         "_cuda_getCublasWorkspaceSize",
         "_cuda_getCublasLtWorkspaceSize",
         "_get_mkldnn_deterministic",
+        "_get_onednn_allow_tf32",
     )
 ]
 
@@ -135,15 +136,6 @@ def current_index_getter(device: torch.device, module: Any) -> Callable[[], Any]
     return (lambda: device.index) if getter is None or device.index is None else getter
 
 
-def abandon_capture(device: torch.device, pool: Any) -> None:
-    """Tell the allocator that a failed capture is over. Otherwise it holds on to freed memory."""
-    for name in ("endAllocateToPool", "releasePool"):
-        try:
-            _find(f"_C._{device.type}_{name}")(device.index, pool)
-        except (TypeError, RuntimeError):  # this torch lacks the call, or has seen to it
-            return
-
-
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
@@ -179,8 +171,12 @@ def likeness(*models: torch.Tensor) -> Callable[..., bool]:
     )
 
 
+may_be_autocasting = _find("_C._is_any_autocast_enabled", lambda: True)
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
+
+
 def is_autocasting(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return _has_autocast(device_type) and torch.is_autocast_enabled(device_type)
 
 
 def _facts(t: torch.Tensor) -> tuple[Any, ...]:
@@ -196,89 +192,9 @@ def _facts(t: torch.Tensor) -> tuple[Any, ...]:
     )
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether it has a hook or is compiled. If torch no longer says, assume a hook."""
-    state = module.__dict__
-    hooks = state.get("_forward_hooks", True) or state.get("_forward_pre_hooks", True)
-    return bool(hooks or state.get("_compiled_call_impl"))
-
-
-def forward_hooks(module: torch.nn.Module) -> list[Any]:
-    """What runs around or in place of its ``forward``. If torch no longer says, an unknown hook."""
-    state, unknown = module.__dict__, {0: object()}
-    tables = state.get("_forward_hooks", unknown), state.get("_forward_pre_hooks", unknown)
-    compiled = state.get("_compiled_call_impl")
-    return [hook for table in tables for hook in table.values()] + [compiled] * bool(compiled)
-
-
-def bears_on_inference(key: str) -> bool:
-    """False for the attributes in which a module keeps its hooks for gradients and for saving."""
-    return not ("state_dict" in key or "backward" in key or key.endswith(_IDLE_ENDINGS))
-
-
-_IDLE_ENDINGS = "_with_kwargs", "_always_called", "_non_persistent_buffers_set"
-
-
-def dict_versions(dicts: list[dict[Any, Any]]) -> list[int]:
-    """For each, a number that changes with any write. Only where :func:`has_dict_versions`."""
-    return [*map(_dict_version, dicts)]
-
-
-@functools.cache
-def has_dict_versions() -> bool:
-    """Whether torch keeps them, and Python tells it of each way to write a module's attribute."""
-    if _dict_version is None:
-        return False
-    module: Any = torch.nn.Module()
-    state, seen = vars(module), set()
-    for value in range(100):  # so often that Python specializes the code
-        seen.add(_dict_version(state))
-        module.added = value
-        seen.add(_dict_version(state))
-        module.training = value
-        seen.add(_dict_version(state))
-        del module.added
-    return len(seen) == 300
-
-
-def has_global_forward_hooks() -> bool:
-    """Whether calling any module runs a hook. If torch no longer says, assume that it does."""
-    return bool(
-        _module_globals.get("_global_forward_hooks", True)
-        or _module_globals.get("_global_forward_pre_hooks", True)
-    )
-
-
-def children(module: torch.nn.Module) -> Mapping[str, Any]:
-    """The modules directly below this one, by name. An attribute is much slower to read."""
-    return module.__dict__.get("_modules") or dict(module.named_children())
-
-
-def parameters(module: torch.nn.Module) -> Mapping[str, Any]:
-    """Its own parameters by name, likewise."""
-    return module.__dict__.get("_parameters") or dict(module.named_parameters(recurse=False))
-
-
-def survey(root: torch.nn.Module) -> tuple[list[Any], list[torch.nn.Module]]:
-    """Each class's ``forward`` from this module down, and those below it that may run more.
-
-    It runs before every block, so it is one pass that builds no names.
-    """
-    forwards, suspects, found = [], [], [root]
-    try:
-        for module in found:
-            if module is not None:
-                state = module.__dict__
-                forwards.append(type(module).forward)
-                found += state["_modules"].values()
-                is_hooked = state["_forward_hooks"] or state["_forward_pre_hooks"]
-                is_replaced = "forward" in state or "_compiled_call_impl" in state
-                if (is_hooked or is_replaced) and module is not root:
-                    suspects.append(module)
-    except KeyError:
-        found = list(root.modules())
-        return [type(module).forward for module in found], found[1:]
-    return forwards, suspects
+def is_dynamo_at_work() -> bool:
+    """Whether this thread is tracing, or building guards."""
+    return _find("_guards.CompileContext.try_get", lambda: None)() is not None
 
 
 def with_own_traces(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -288,39 +204,6 @@ def with_own_traces(function: Callable[..., Any], name: str) -> Callable[..., An
     """
     code = function.__code__.replace(co_name=name)
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
-
-
-def recompile_limit_times(factor: int) -> contextlib.AbstractContextManager[Any]:
-    """A context in which Dynamo makes this many times as many traces of one function."""
-    config = importlib.import_module("torch._dynamo").config
-    if not hasattr(config, "recompile_limit"):
-        return contextlib.nullcontext()
-    return config.patch(recompile_limit=factor * config.recompile_limit)  # type: ignore[no-any-return]
-
-
-def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Run the function through the traces that Dynamo has of it, and never make a new one.
-
-    Without the private calls this is the plain function, as if no trace matched. Dynamo's own
-    wrapper takes as long as a launch, and is needed only for a stance other than the default.
-    """
-    run = getattr(importlib.import_module("torch._dynamo"), "run", None)
-    wrapped = function if run is None else run(function)
-    switch = _find("_C._dynamo.eval_frame.set_eval_frame")
-    state = vars(_find("_dynamo.eval_frame", torch))
-    if switch is None or not hasattr(state.get("_stance"), "stance"):
-        return wrapped
-
-    def replay(*args: Any) -> Any:
-        if state["_stance"].stance != "default":
-            return wrapped(*args)
-        prior = switch(False)  # which looks traces up, and makes none
-        try:
-            return function(*args)
-        finally:
-            switch(prior)
-
-    return replay
 
 
 def traced_value(node: Any) -> Any:

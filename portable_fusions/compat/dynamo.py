@@ -1,0 +1,180 @@
+"""Traces a function with Dynamo's translator, below ``torch.compile``. Import it late: it is slow.
+
+``torch.compile`` saves the process's random state and settings and puts them back, which undoes
+what other threads did meanwhile. It also files traces where they outlive their model.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import itertools
+import os
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import _guards
+from torch._dynamo import (
+    bytecode_analysis,
+    bytecode_transformation,
+    convert_frame,
+    eval_frame,
+    exc,
+    guards,
+    pgo,
+    symbolic_convert,
+    utils,
+)
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+
+from portable_fusions import locks
+
+_MOST_RESTARTS = 100
+_serial = itertools.count()
+# A child would inherit the lock inside a guard, or Dynamo's own, from a thread that it lacks.
+_checking = locks.awaited_by_fork(threading.RLock())
+compiling = locks.awaited_by_fork(convert_frame.compile_lock)
+
+
+def stance() -> str:
+    """As ``torch.compiler.set_stance`` names it. Switching Dynamo off is ``force_eager`` too."""
+    is_off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return "force_eager" if is_off else eval_frame._stance.stance
+
+
+class Shapes:
+    """The sizes that earlier traces have met. One that has changed becomes a symbol."""
+
+    def __init__(self) -> None:
+        self.state = pgo.CodeState()
+        self.frame = next(_serial)
+
+
+def _enter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+class Translation:
+    """Traces ``function(*args, **kwargs)`` in one graph, or raises. None of its code is run.
+
+    ``run(function, args, kwargs)`` then calls what ``backend`` has made of the graph.
+    """
+
+    def __init__(self, backend: Callable[..., Any], shapes: Shapes, *call: Any) -> None:
+        code, scope = _enter.__code__, {"__builtins__": vars(builtins), "__name__": __name__}
+        variables = dict(zip(code.co_varnames, call, strict=True))
+        context = _guards.CompileContext(
+            _guards.CompileId(frame_id=shapes.frame, frame_compile_id=next(_serial))
+        )
+        with (
+            compiling,
+            _guards.compile_context(context),
+            utils.chromium_event_timed("dynamo", reset_event_log_on_exit=True),
+            utils.get_metrics_context(),
+        ):
+            known, key = pgo.get_code_state(), pgo.CodeId.make(code)
+            known[key] = shapes.state
+            try:
+                with _thread_prepared():
+                    bytecode, output = _translate(code, scope, variables, backend)
+                manager = _Guards(code, output)
+            finally:
+                del known[key]
+                symbolic_convert.TensorifyState.clear()
+        self.run = types.FunctionType(bytecode, dict(scope))
+        for name in [each for each in scope if each.startswith("__compiled_fn")]:
+            del scope[name]  # the guards hold this dict where the collector cannot see it
+        self._manager = manager.guard_manager  # which owns the root
+        self._check, self._departed = self._manager.root.check, manager.departed
+        self._identities = manager.identities  # a weak reference must live to call back
+
+    def fits(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if eval_frame._stance.stance == "force_eager":
+            return False
+        with _checking:
+            is_alike = self._check({"function": function, "args": args, "kwargs": kwargs})
+        return is_alike and not self._departed
+
+    def is_dead(self) -> bool:
+        """Whether an object that it knows by its address has been freed."""
+        return bool(self._departed)
+
+
+@contextlib.contextmanager
+def _thread_prepared() -> Iterator[None]:
+    """Sets what Dynamo expects, and undoes what it changes. All of that is this thread's alone."""
+    with (
+        torch_function_mode_stack_state_mgr,
+        torch._C._PreserveDispatchKeyGuard(),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+        utils.maybe_disable_inference_mode(),
+        utils.maybe_disable_inference_mode_for_fake_prop(),
+    ):
+        yield
+
+
+class _Guards(guards.CheckFunctionManager):
+    """Dynamo's own would be kept alive by each object that it knows, and so by torch itself."""
+
+    def __init__(self, code: types.CodeType, output: Any) -> None:
+        self.departed: list[Any] = []
+        self.identities: list[Any] = []
+        output.skip_guards_check = True  # they may fail already, by another thread's doing
+        super().__init__(code, output)
+
+    def id_ref(self, obj: object, obj_str: str) -> int:
+        if type(obj).__weakrefoffset__:
+            self.identities.append(weakref.ref(obj, self.departed.append))
+        return id(obj)
+
+
+def _translate(
+    code: types.CodeType, scope: dict[str, Any], variables: dict[str, Any], backend: Any
+) -> tuple[types.CodeType, Any]:
+    """The code that calls the graph, and Dynamo's record of the trace."""
+    log, outputs = symbolic_convert.SpeculationLog(), []
+
+    def rewrite(instructions: list[Any], options: dict[str, Any]) -> None:
+        log.restart()
+        translator = symbolic_convert.InstructionTranslator(
+            *(instructions, code, variables, scope, vars(builtins), ()),
+            torch_function_mode_stack=list(torch_function_mode_stack_state_mgr.stack),
+            code_options=options,  # type: ignore[arg-type]
+            compiler_fn=backend,
+            one_graph=True,
+            export=False,
+            export_constraints=None,
+            frame_state={},
+            speculation_log=log,
+            exn_vt_stack=symbolic_convert.ExceptionStack(),
+            distributed_state=None,
+            package=None,
+        )
+        output = translator.output
+        outputs.append(output)
+        try:
+            output.mark_bytecode_tracing_start()
+            with _guards.tracing(output.tracing_context), translator.set_current_tx():
+                translator.run()
+        finally:
+            output.call_cleanup_hooks()
+        options.update(output.code_options)
+        made = output.output_instructions
+        bytecode_transformation.propagate_inst_exn_table_entries(made)
+        instructions[:] = bytecode_analysis.remove_dead_code(made)
+
+    for attempt in range(_MOST_RESTARTS):
+        _guards.CompileContext.get().attempt = attempt
+        try:
+            made: Any = bytecode_transformation.transform_code_object(code, rewrite)
+        except exc.UnspecializeRestartAnalysis:
+            log.clear()
+        except exc.RestartAnalysis:
+            continue
+        else:
+            return made[0] if isinstance(made, tuple) else made, outputs[-1]  # alone in torch 2.8
+    raise RuntimeError("Dynamo keeps starting over")

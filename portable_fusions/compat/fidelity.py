@@ -1,0 +1,285 @@
+"""Holds Dynamo to what eager would do, in this library's traces alone. Import it late.
+
+Importing it wraps a few of Dynamo's methods. They act only where the backend is marked
+:func:`faithful`, and pass every other trace through.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._dynamo import exc, output_graph, side_effects, symbolic_convert, utils
+from torch._dynamo.variables import (
+    base,
+    builder,
+    builtin,
+    constant,
+    ctx_manager,
+    functions,
+    misc,
+    tensor,
+    user_defined,
+)
+from torch._dynamo.variables import torch as torch_variables
+
+from portable_fusions.compat.namespaces import home_of, module_of
+
+Backend = TypeVar("Backend", bound=Callable[..., Any])
+
+_MARK = "_portable_fusions"
+_CONTEXTS: dict[Any, str | None] = {
+    ctx_manager.AutocastModeVariable: "autocast",
+    ctx_manager.GradModeVariable: "grad",
+    ctx_manager.SDPAKernelVariable: "attention",
+    ctx_manager.NullContextVariable: None,
+}
+_DECOMPOSED_METHODS = "add_", "addcmul_", "addcdiv_"
+_DECOMPOSED_FUNCTIONS = torch.addcdiv, torch._foreach_lerp_, torch._foreach_pow
+_OVERRIDE_TESTS = (
+    torch.overrides.has_torch_function,
+    torch.overrides.has_torch_function_unary,
+    torch.overrides.has_torch_function_variadic,
+)
+_NUMPY = "it computes with NumPy"
+_EXISTING = base.ValueMutationExisting, base.AttributeMutationExisting
+SWITCHES = (  # the calls that those contexts leave in a graph
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+    torch._C._set_grad_enabled,
+    torch.nn.attention._backend_from_string,
+    torch.nn.attention._sdpa_kernel,
+)
+
+
+class Refusal(exc.Unsupported):
+    """Code that a trace would get wrong. To Dynamo it is a graph break, so Python runs it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason, findings().refusal = reason, self
+        if tell := findings().on_break:
+            tell(reason)
+
+
+@dataclasses.dataclass
+class Findings:
+    """What a trace has met. ``contexts`` are the kinds of ``with`` block in it."""
+
+    on_break: Callable[[str], None] | None
+    contexts: set[str] = dataclasses.field(default_factory=set)
+    effect: str | None = None
+    refusal: Refusal | None = None
+
+
+def faithful(backend: Backend, on_break: Callable[[str], None] | None = None) -> Backend:
+    """Mark a backend. ``on_break`` is told why, wherever its graph is broken.
+
+    Without it, a call is traced whole and then checked. An effect is then only noted, so that the
+    trace has guards, which tell the calls with that effect from the others.
+    """
+    setattr(backend, _MARK, on_break)
+    return backend
+
+
+def findings() -> Any:
+    """Those of the trace that this thread is making, or None if it is not this library's."""
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    if translator is None:
+        return None
+    state = vars(translator.output)
+    if _MARK not in state:
+        backend = translator.output.compiler_fn
+        while backend is not None and not hasattr(backend, _MARK):
+            names = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn"
+            backend = next((getattr(backend, n) for n in names if hasattr(backend, n)), None)
+        state[_MARK] = None if backend is None else Findings(getattr(backend, _MARK))
+    return state[_MARK]
+
+
+def _in_our_traces(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """The decorated function takes the method's place there, and is given the method first."""
+
+    def install(ours: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+
+        @functools.wraps(stock)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return stock(*args, **kwargs) if findings() is None else ours(stock, *args, **kwargs)
+
+        setattr(owner, name, method)
+
+    return install
+
+
+for _name in _DECOMPOSED_METHODS:  # with no answer from its handler, a call goes into the graph
+    if hasattr(tensor.TensorVariable, f"method_{_name}"):
+        _in_our_traces(tensor.TensorVariable, f"method_{_name}")(lambda *args, **kwargs: None)
+
+
+@_in_our_traces(symbolic_convert.InstructionTranslatorBase, "step")
+def _step(stock: Any, frame: Any) -> Any:
+    goes_on = stock(frame)
+    if refusal := findings().refusal:  # Dynamo has caught it, and tried another way
+        raise refusal
+    return goes_on
+
+
+@_in_our_traces(builder, "get_fake_value")
+def _fake_run(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return stock(*args, **kwargs)
+    except exc.TorchRuntimeError as error:  # eager raises its own, after what comes before it
+        raise Refusal("an op fails on its arguments") from error
+
+
+@_in_our_traces(builtin.BuiltinVariable, "_call_min_max_binary")
+def _min_or_max(stock: Any, variable: Any, tx: Any, *operands: Any) -> Any:
+    if any(isinstance(each, tensor.TensorVariable) for each in operands):
+        raise Refusal("it gives a tensor to Python's min or max")
+    return stock(variable, tx, *operands)
+
+
+@_in_our_traces(misc.NumpyVariable, "call_function")
+def _call_numpy(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo would compute it with torch. Arithmetic on constants is done here, with NumPy."""
+    numbers = [each.as_python_constant() for each in args if each.is_python_constant()]
+    are_numbers = len(numbers) == len(args) and {*map(type, numbers)} <= {int, float}
+    if type(variable.value).__name__ == "ufunc" and are_numbers and not kwargs:
+        result = variable.value(*numbers)
+        if isinstance(result, float):
+            return constant.ConstantVariable.create(float(result))
+    raise Refusal(_NUMPY)
+
+
+@_in_our_traces(user_defined.UserDefinedClassVariable, "call_function")
+def _construct(stock: Any, variable: Any, *call: Any) -> Any:
+    if hasattr(variable.value, "__del__"):
+        raise Refusal(f"it makes a {variable.value.__name__}, which has a __del__")
+    return stock(variable, *call)
+
+
+@_in_our_traces(torch_variables.TorchInGraphFunctionVariable, "call_function")
+def _call_torch(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    function, caller = variable.value, str(tx.f_globals.get("__name__")).partition(".")[0]
+    name = getattr(function, "__name__", "")
+    if torch_variables.tracing_state_functions().get(function) and caller != "portable_fusions":
+        return constant.ConstantVariable.create(False)  # such as is_compiling()
+    if function in _DECOMPOSED_FUNCTIONS:
+        return _as_one_call(tx, function, args, kwargs)
+    if isinstance(function, types.FunctionType) and home_of(function) != "torch":
+        # It is allowed in the graph, so Dynamo would run it one more time, on fake tensors.
+        inlined = functions.UserFunctionVariable(function, source=variable.source)
+        return inlined.call_function(tx, args, kwargs)
+    if name.startswith(("set_", "use_")):
+        raise Refusal(f"it changes a setting, with {name}")
+    if function in _OVERRIDE_TESTS and not _dispatches(tx.f_code) and not findings().on_break:
+        raise Refusal(f"{tx.f_code.co_name} takes another path while its calls are checked")
+    return stock(variable, tx, args, kwargs)
+
+
+@_in_our_traces(functions.UserFunctionVariable, "call_function")
+def _call_python(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    function, variable.is_constant = variable.fn, False  # which Dynamo would call once, for good
+    if module_of(function) == "torch.nn.functional" and _dispatches(function.__code__):
+        return _as_one_call(tx, function, args, kwargs)  # as the check of a trace hears it
+    return stock(variable, tx, args, kwargs)
+
+
+def _dispatches(code: types.CodeType) -> bool:
+    return "handle_torch_function" in code.co_names
+
+
+def _as_one_call(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    proxy = tx.output.create_proxy(
+        "call_function", function, *utils.proxy_args_kwargs(args, kwargs)
+    )
+    return builder.wrap_fx_proxy(tx, proxy)
+
+
+@_in_our_traces(functions.WrapperUserFunctionVariable, "call_function")
+def _call_wrapper(stock: Any, variable: Any, *call: Any) -> Any:
+    wrapper = variable.wrapper_obj
+    if hasattr(wrapper, "cache_info") and home_of(wrapper.__wrapped__) != "torch":
+        raise Refusal(f"a trace would bypass the cache of {wrapper.__name__}")
+    if variable.attr_to_trace == "_torchdynamo_inline":
+        raise Refusal("it calls a function that is compiled or scripted")
+    return stock(variable, *call)
+
+
+@_in_our_traces(user_defined.UserDefinedObjectVariable, "is_supported_random")
+def _draw(stock: Any, variable: Any) -> bool:
+    if stock(variable):  # Dynamo would draw an example
+        raise Refusal("it draws from Python's random")
+    return False
+
+
+@_in_our_traces(side_effects.SideEffects, "check_allowed_side_effect")
+def _change(stock: Any, effects: Any, variable: Any) -> Any:
+    if isinstance(variable.mutation_type, _EXISTING):
+        # Dynamo makes the change after the whole graph has run, and never if that fails.
+        findings().effect = effect = "it changes a Python object"
+        if findings().on_break:
+            raise Refusal(effect)
+    return stock(effects, variable)
+
+
+@_in_our_traces(ctx_manager.WithExitFunctionVariable, "__init__")
+def _open(stock: Any, variable: Any, ctx: Any, *args: Any, **kwargs: Any) -> None:
+    # This one leaves nothing in a graph, and only a check can show that to be harmless.
+    is_checked = type(ctx) is ctx_manager.TorchFunctionDisableVariable and not findings().on_break
+    if type(ctx) not in _CONTEXTS and not is_checked:
+        raise Refusal("it has a `with` block that a trace would not leave on an error")
+    findings().contexts |= {_CONTEXTS.get(type(ctx))} - {None}
+    stock(variable, ctx, *args, **kwargs)
+
+
+@_in_our_traces(output_graph.SubgraphTracer, "create_node")
+def _add_node(stock: Any, tracer: Any, op: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+    if name := _replaced(op, target):
+        raise Refusal(f"{name} has been replaced")
+    if type(target).__name__.startswith("numpy_"):  # Dynamo's stand-in for a method of an array
+        raise Refusal(_NUMPY)
+    frame = tracer.output_graph.current_tx if op.startswith("call") else None
+    while frame is not None:
+        if _is_in_try(frame):
+            raise Refusal(f"it has tensor ops inside a `try`, in {frame.f_code.co_filename}")
+        frame = getattr(frame, "parent", None)
+    return stock(tracer, op, target, *args, **kwargs)
+
+
+def _replaced(op: str, target: Any) -> str | None:
+    """A graph and a function mode find torch's functions by name, so a wrapper would run twice."""
+    if op == "call_method":
+        owner, name = torch.Tensor, target
+    elif op == "call_function" and home_of(target) == "torch":
+        owner, name = sys.modules.get(module_of(target)), getattr(target, "__name__", "")  # type: ignore[assignment]
+    else:
+        return None
+    found = getattr(owner, name, torch)
+    return None if home_of(found) in ("torch", "builtins") else f"{owner.__name__}.{name}"
+
+
+def _is_in_try(frame: Any) -> bool:
+    entry = frame.current_instruction.exn_tab_entry
+    while entry is not None:
+        if entry.target.opname == "PUSH_EXC_INFO":
+            following = frame.instructions[frame.indexof[entry.target] + 1]
+            if following.opname != "WITH_EXCEPT_START":
+                return True
+        entry = entry.target.exn_tab_entry
+    return any(each.inst.opname == "SETUP_FINALLY" for each in frame.block_stack)  # Python 3.10
+
+
+def attention_backends() -> list[Any]:
+    """Those that ``sdpa_kernel`` would go back to, in their order."""
+    return torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)  # type: ignore[no-any-return]
+
+
+def set_attention_backends(backends: list[Any]) -> None:
+    torch.nn.attention._sdpa_kernel(backends, set_priority=True)
