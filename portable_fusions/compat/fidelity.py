@@ -47,6 +47,7 @@ _OVERRIDE_TESTS = (
     torch.overrides.has_torch_function_variadic,
 )
 _NUMPY = "it computes with NumPy"
+_FAKE_ERRORS = exc.TorchRuntimeError, exc.ObservedException  # the second from torch 2.14
 _EXISTING = base.ValueMutationExisting, base.AttributeMutationExisting
 SWITCHES = (  # the calls that those contexts leave in a graph
     torch.amp.autocast_mode._enter_autocast,
@@ -117,9 +118,14 @@ def _in_our_traces(owner: Any, name: str) -> Callable[[Callable[..., Any]], None
     return install
 
 
-for _name in _DECOMPOSED_METHODS:  # with no answer from its handler, a call goes into the graph
-    if hasattr(tensor.TensorVariable, f"method_{_name}"):
-        _in_our_traces(tensor.TensorVariable, f"method_{_name}")(lambda *args, **kwargs: None)
+@_in_our_traces(tensor.TensorVariable, "call_method")
+def _call_method(stock: Any, variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    is_decomposed = name in _DECOMPOSED_METHODS and {"alpha", "value"} & {*kwargs}
+    if is_decomposed and type(variable) is tensor.TensorVariable:
+        return _as_one_call(tx, name, [variable, *args], kwargs)
+    if is_decomposed:
+        raise Refusal(f"it calls {name} on a tensor subclass")
+    return stock(variable, tx, name, args, kwargs)
 
 
 @_in_our_traces(symbolic_convert.InstructionTranslatorBase, "step")
@@ -134,7 +140,7 @@ def _step(stock: Any, frame: Any) -> Any:
 def _fake_run(stock: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return stock(*args, **kwargs)
-    except exc.TorchRuntimeError as error:  # eager raises its own, after what comes before it
+    except _FAKE_ERRORS as error:  # eager raises its own, after what comes before it
         raise Refusal("an op fails on its arguments") from error
 
 
@@ -196,9 +202,8 @@ def _dispatches(code: types.CodeType) -> bool:
 
 
 def _as_one_call(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    proxy = tx.output.create_proxy(
-        "call_function", function, *utils.proxy_args_kwargs(args, kwargs)
-    )
+    op = "call_method" if isinstance(function, str) else "call_function"
+    proxy = tx.output.create_proxy(op, function, *utils.proxy_args_kwargs(args, kwargs))
     return builder.wrap_fx_proxy(tx, proxy)
 
 

@@ -23,6 +23,8 @@ from portable_fusions.spec import PLAIN, Unsupported
 # What a graph may ask of a tensor where the code has not, or has asked in another way.
 _QUESTIONS = "size", "stride", "storage_offset", "numel", "item", "__get__"
 _UNTRACED = "__get__", "_set_grad_enabled", "_assert"  # where they return None
+# The calls by which a graph reads these attributes of a tensor.
+_ATTRIBUTES = {"_get_data_attr": "data", "numpy_T": "T", "mT": "mT", "matrix_H": "H", "mH": "mH"}
 _CONSTANTS = int, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format
 
 
@@ -151,8 +153,8 @@ class Walk(_Listener):
 
     def _step(self, node: Any, args: Any, kwargs: Any) -> Any:
         function = getattr(type(args[0]), node.target) if node.op == "call_method" else node.target
-        if _name(function) == "_get_data_attr":  # as Dynamo spells it
-            function = operator.attrgetter("data")
+        if attribute := _ATTRIBUTES.get(_name(function)):
+            function = operator.attrgetter(attribute)
         has_value = compat.traced_value(node) is not None or function is operator.setitem
         if not (node.op.startswith("call") and (has_value or self._is_next(function))):
             raise Unsupported(f"its trace has a step that cannot be checked, {_name(node.target)}")
