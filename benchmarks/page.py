@@ -73,9 +73,12 @@ def others_table() -> str:
 
 
 def floor_table() -> str:
-    def norms(run: dict[str, Any], rung: str) -> str:
-        ops = {call["op"] for call in run["report"]["calls"] if rung in str(call["kernel"])}
-        return ", ".join(f"`{op}`" for op in sorted(ops)) or "None"
+    def norms(run: dict[str, Any]) -> list[str]:
+        """Where a norm's statistics are left to eager, the kernel's reason names that norm."""
+        calls = [call for call in run["report"]["calls"] if call["kernel"]]
+        in_two = {call["op"] for call in calls if "norm" in call["reason"]}
+        in_one = {call["op"] for call in calls if "norm" in call["op"]} - in_two
+        return [", ".join(f"`{op}`" for op in sorted(ops)) or "None" for ops in (in_one, in_two)]
 
     rows = [
         [
@@ -84,8 +87,7 @@ def floor_table() -> str:
             f"{speedup(run, 'patched'):.2f}",
             f"{run['patched']['differing_share']:.0%}",
             f"{run['patched']['other_kernel_ms']:.1f}",
-            norms(run, "one_pass"),
-            norms(run, "two_pass"),
+            *norms(run),
         ]
         for run in map(record, ("rocm-registry", "xpu-registry"))
     ]

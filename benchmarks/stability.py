@@ -14,15 +14,15 @@ import psutil
 import torch
 
 import portable_fusions as pf
-from portable_fusions import dispatch
-from portable_fusions.cli import common, loading, timing
-from portable_fusions.cli.workload import Job, Workload
-from portable_fusions.ops import OPS
-from portable_fusions.ops.linear import LINEAR_QKV
-from portable_fusions.spec import Op, Scalars, Tensors
+from portable_fusions.cli import common
+from portable_fusions.cli.workloads import loading, timing
+from portable_fusions.cli.workloads.cases import CASES, Case
+from portable_fusions.cli.workloads.workload import Job, Workload
+from portable_fusions.regions.chains import LINEAR_QKV
 
 CALLS, TOKENS, WIDTH = 1000, 4608, 3072
 WHERE = common.choose_device(None)
+FUNCTIONS = {case: case.as_users_call_it() for case in CASES}
 shapes = random.Random(0)
 
 
@@ -49,16 +49,22 @@ def growth(name: str, call: Callable[[], Any]) -> dict[str, Any]:
     return {"workload": name, "fused": fused, "first": first, "later": later}
 
 
-def run(op: Op, tensors: Tensors, scalars: Scalars) -> Any:
+def run(case: Case, *tensors: torch.Tensor) -> Any:
     """Q, K and V are left to the BLAS wherever one launch is no faster. All else must be fused."""
-    with pf.mode("auto", strict=op is not LINEAR_QKV):
-        return dispatch.run(op, tensors, scalars)
+    with pf.mode("auto", strict=case.fused is not LINEAR_QKV):
+        return FUNCTIONS[case](*tensors)
 
 
 def any_op() -> None:
-    op = shapes.choice(OPS)
-    tokens = shapes.randint(1, 16 if op.uses_blas else TOKENS)
-    run(op, *op.example(randn, tokens, 1024))
+    case = shapes.choice(CASES)
+    tokens = shapes.randint(1, 16 if case.weights else TOKENS)
+    run(case, *example(case, tokens, 1024))
+
+
+def example(case: Case, tokens: int, width: int) -> tuple[torch.Tensor, ...]:
+    if case.weights:
+        return case.product(randn, tokens, width, width)
+    return case.example(randn, tokens, width)
 
 
 def any_image(work: Workload, model: Any) -> None:
@@ -78,16 +84,18 @@ def any_prompt(model: Any) -> None:
     model(torch.randint(100, shape, device=WHERE.handle), use_cache=False)
 
 
-def scaling(op: Op) -> dict[str, Any]:
+def scaling(case: Case) -> dict[str, Any]:
     """A product takes at most 16 rows, so it goes from one row to ten."""
-    counts = (1, 10) if op.uses_blas else (TOKENS, 10 * TOKENS)
+    counts = (1, 10) if case.weights else (TOKENS, 10 * TOKENS)
     timers = {}
-    for tokens, sets in zip(counts, (8, 8 if op.uses_blas else 2), strict=True):
-        examples = [op.example(randn, tokens, WIDTH) for _ in range(sets)]
-        call = functools.partial(lambda scalars, *t: run(op, t, scalars), examples[0][1])
-        timers[str(tokens)] = timing.device_timer(WHERE, call, [each for each, _ in examples])
+    for tokens, sets in zip(counts, (8, 8 if case.weights else 2), strict=True):
+        examples = [example(case, tokens, WIDTH) for _ in range(sets)]
+        call = functools.partial(run, case)
+        for _ in range(2):  # a traced function runs its own code the first time
+            call(*examples[0])
+        timers[str(tokens)] = timing.device_timer(WHERE, call, examples)
     usual, tenfold = timing.medians(timers, rounds=7).values()
-    return {"op": op.name, "tokens": counts, "us": [usual, tenfold], "ratio": tenfold / usual}
+    return {"op": case.name, "tokens": counts, "us": [usual, tenfold], "ratio": tenfold / usual}
 
 
 def main() -> dict[str, Any]:
@@ -101,7 +109,7 @@ def main() -> dict[str, Any]:
             growth("flux2-klein-4b", functools.partial(any_image, work, work.contender("patched"))),
             growth("qwen3-0.6b", functools.partial(any_prompt, pf.patch(decoder))),
         ]
-        times = [scaling(op) for op in OPS]
+        times = [scaling(case) for case in CASES]
     is_flat = all(max(each["later"].values()) < 2**22 for each in memory)
     return {
         "status": "passed" if is_flat and all(each["ratio"] <= 11 for each in times) else "failed",

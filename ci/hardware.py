@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from portable_fusions import backends, modes
+from portable_fusions import backends
 from portable_fusions.backends.plugins import BUILT_IN
+from portable_fusions.runtime import modes
 
 RECORDS = Path(__file__).parents[1] / "backends"
 

@@ -6,11 +6,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
+import torch
+
 from ci.targets import TARGETS
 from portable_fusions import backends
-from portable_fusions.backends import ladders
+from portable_fusions.backends.registry import Registry
+from portable_fusions.cli.workloads.cases import CASES, Case
+from portable_fusions.compiler import grouping, reductions
+from portable_fusions.compiler.choosing import Choices
 from portable_fusions.device import Device
-from portable_fusions.ops import OPS
+from portable_fusions.runtime import planning, recording
+from portable_fusions.runtime.handwritten import Append, Projections
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
@@ -18,14 +24,25 @@ TITLES = {"cuda": "NVIDIA (CUDA)", "rocm": "AMD (ROCm)", "xpu": "Intel (XPU)"}
 NO_BACKEND = ("CPU, MPS, or no Triton", "None: all run eager", "", "Run on a CPU; MPS is simulated")
 
 
+def _planned(case: Case, registry: Registry) -> tuple[bool, bool | None]:
+    """Whether the case gets a kernel and, if it has a norm, whether that is all one launch."""
+    if isinstance(case.fused, Append | Projections):  # written by hand, for every vendor
+        return True, None
+    tensors = case.example(lambda *shape: torch.ones(shape, dtype=torch.bfloat16), 2, 3072)
+    program = recording.record(case.fused.function, tensors, case.numbers, torch.device("cpu"))
+    stages = grouping.stages_of(program, Choices(registry))
+    jobs = planning.jobs_of(stages)
+    has_norm = any(step.name in reductions.BY_NAME for step in program.steps)
+    return bool(jobs), len(stages) == len(jobs) == 1 if has_norm else None
+
+
 def coverage(vendor: str) -> tuple[str, str]:
-    """How many ops have a kernel, and how many of the norms have one that takes a single pass."""
+    """How many of the cases that ``bench`` runs have a kernel, and how many norms take one pass."""
     traits = {"architecture": TARGETS[vendor][0], "most_threads": 1024, "execution_units": 512}
-    device = cast(Device, SimpleNamespace(vendor=vendor, **traits))
-    built = ladders.build(backends.profile(vendor, device))
-    norms = [op.name for op in OPS if op.statistics]
-    in_one_pass = [n for n in norms if any(k.rung.endswith("one_pass") for k in built.get(n, ()))]
-    return f"{len(built)} of {len(OPS)}", f"{len(in_one_pass)} of {len(norms)}"
+    registry = backends.built_in(vendor, cast(Device, SimpleNamespace(vendor=vendor, **traits)))
+    kernels, passes = zip(*(_planned(case, registry) for case in CASES), strict=True)
+    norms = [each for each in passes if each is not None]
+    return f"{sum(kernels)} of {len(kernels)}", f"{sum(norms)} of {len(norms)}"
 
 
 def records(vendor: str) -> list[dict[str, Any]]:
@@ -66,7 +83,7 @@ def evidence(vendor: str) -> str:
 
 def table() -> str:
     rows = [
-        ("Backend", "Ops with a kernel", "Norms in one pass", "Evidence"),
+        ("Backend", "Cases with a kernel", "Their norms in one pass", "Evidence"),
         ("---",) * 4,
         *((title, *coverage(vendor), evidence(vendor)) for vendor, title in TITLES.items()),
         NO_BACKEND,

@@ -234,6 +234,11 @@ def of(handle: torch.device) -> Device:
     return _devices.get(handle) or _devices.setdefault(handle, Device(handle))
 
 
+def of_tensors(values: Iterable[Any]) -> set[Device]:
+    """The devices of those values that are tensors."""
+    return {of(each.device) for each in values if isinstance(each, torch.Tensor)}
+
+
 def of_type(device_type: str) -> list[Device]:
     """This machine's accelerators of one type."""
     module = _module_for(device_type)

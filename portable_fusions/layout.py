@@ -1,11 +1,10 @@
-"""Stride arithmetic: broadcasting, the rows that kernels address, and overlap in memory."""
+"""Stride arithmetic: broadcasting, and overlap in memory."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ import torch
 from portable_fusions.spec import Shape, Unsupported, View
 
 WIDEST_ACCESS = 16  # bytes
-NOT_DENSE = "rows are not dense: make the last axis contiguous"
 
 
 def view_of(tensor: torch.Tensor) -> View:
@@ -24,6 +22,11 @@ def view_of(tensor: torch.Tensor) -> View:
 def dense(shape: Shape, dtype: torch.dtype) -> View:
     """The view of a newly allocated contiguous tensor."""
     return View(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+
+def inverse(size: int) -> int:
+    """For any ``index`` and ``size`` below 2**31, ``index // size == index * inverse >> 62``."""
+    return -(-(2**62) // size)
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -47,64 +50,19 @@ def is_row_major(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
     return all(outer >= inner for outer, inner in itertools.pairwise(axes))
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Tensors seen as ``[*outer, width]`` with dense rows.
-
-    ``vector`` is the most elements that one aligned access can move in all of them. ``strides``
-    holds each tensor's outer strides in turn, counted in vectors.
-    """
-
-    outer: Shape
-    width: int
-    vector: int
-    strides: tuple[int, ...]
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.outer)
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    reach = sum(stride * (size - 1) for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else reach + 1
 
 
-def as_rows(out: View, inputs: Sequence[View], depth: int = 2) -> Rows:
-    """Reduce the outer axes to ``depth``, merging neighbours only where every tensor allows it."""
-    views = (out, *inputs)
-    *outer, width = out.shape
-    for view in views:
-        if width > 1 and (not view.shape or view.shape[-1] < width):
-            raise Unsupported("an operand is broadcast along the last axis")
-        if view.shape and view.shape[-1] > 1 and view.strides[-1] != 1:
-            raise Unsupported(NOT_DENSE)
-        if view.alignment < view.dtype.itemsize:
-            raise Unsupported("a tensor is not aligned to its own dtype")
-
-    axes: list[tuple[int, list[int]]] = []  # innermost first: a size, and each tensor's stride
-    for axis, size in enumerate(reversed(outer), start=2):
-        if size == 1:
-            continue
-        steps = [v.strides[-axis] if v.shape[-axis : -axis + 1] == (size,) else 0 for v in views]
-        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
-            axes[-1] = (axes[-1][0] * size, axes[-1][1])
-        else:
-            axes.append((size, steps))
-    if len(axes) > depth:
-        raise Unsupported(f"more than {depth} outer axes are strided or broadcast independently")
-    padded = [(1, [0] * len(views))] * (depth - len(axes)) + axes[::-1]
-
-    strides = [steps[position] for position in range(len(views)) for _, steps in padded]
-    # A wider dtype than the result's takes several accesses to a vector, each of the widest kind.
-    limits = [v.alignment // v.dtype.itemsize for v in views if v.alignment < WIDEST_ACCESS]
-    vector = math.gcd(WIDEST_ACCESS // out.dtype.itemsize, *limits, width, *strides)
-    sizes = tuple(size for size, _ in padded)
-    return Rows(sizes, width, vector, tuple(step // vector for step in strides))
-
-
-def may_overlap_itself(view: View) -> bool:
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """False only if every element certainly has an address of its own."""
-    extent = 1
-    for stride, size in sorted(zip(view.strides, view.shape, strict=True)):
-        if size > 1 and stride < extent:
+    reach = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < reach:
             return True
-        extent += stride * (size - 1)
+        reach += stride * (size - 1)
     return False
 
 

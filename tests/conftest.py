@@ -13,9 +13,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from portable_fusions import backends, dispatch, gate, ipex, products, rewrite
+from portable_fusions import backends
 from portable_fusions import device as devices
-from portable_fusions.cli import generation
+from portable_fusions.backends import ipex
+from portable_fusions.capture import stretches
+from portable_fusions.cli.workloads import generation
+from portable_fusions.runtime import obstacles
+from portable_fusions.verify import gate, products
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -67,19 +71,18 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def default_backend():
+def default_registry():
     if not HAS_TRITON:
         pytest.skip("needs Triton")
-    return backends.for_device(GPU) if GPU else simulation.backend()
+    return backends.for_device(GPU) if GPU else simulation.registry()
 
 
 @pytest.fixture
-def device(default_backend, monkeypatch):
+def device(default_registry, monkeypatch):
     """The ``torch.device`` on which kernels run."""
     where = GPU or devices.of(torch.device("cpu"))
-    monkeypatch.setattr(backends, "_found", {where: default_backend})
-    monkeypatch.setattr(dispatch, "_plans", {})
-    monkeypatch.setattr(dispatch, "era", object())
+    monkeypatch.setattr(backends, "_found", {where: default_registry})
+    monkeypatch.setattr(obstacles, "era", object())
     monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
     if GPU is None:
         simulation.attach(monkeypatch)
@@ -112,45 +115,43 @@ def cuda_order(device):
 
 
 @pytest.fixture
-def use_ladders(device, default_backend):
-    """Call it to put other kernels in the device's registry."""
+def change_registry(device, default_registry):
+    """Call it with other values for the fields of the device's registry."""
 
-    def use(**ladders):
-        backend = dataclasses.replace(default_backend, ladders=ladders)
-        backends._found[devices.of(device)] = backend
-        dispatch.forget()
+    def change(registry=default_registry, **changes):
+        registry = dataclasses.replace(registry, target=default_registry.target, **changes)
+        backends._found[devices.of(device)] = registry
+        obstacles.forget()
+        return registry
 
-    return use
+    return change
 
 
 @pytest.fixture
-def use_registry(use_ladders):
-    """Call it with what ``registries.profile`` takes, to run that registry on the device."""
-    from portable_fusions.backends import ladders
+def use_registry(change_registry):
+    """Call it with what ``registries.registry`` takes, to run that registry on the device."""
 
     def use(*args, **kwargs):
-        profile = registries.profile(*args, **kwargs, **{"vendor": GPU.vendor} if GPU else {})
-        built = ladders.build(profile if GPU else registries.quickened(profile))
-        use_ladders(**built)
-        return built
+        found = registries.registry(*args, **kwargs, **{"vendor": GPU.vendor} if GPU else {})
+        return change_registry(found if GPU else registries.quickened(found))
 
     return use
 
 
 @pytest.fixture
 def checks(device, monkeypatch):
-    """Forgets all verdicts, and lists the signature of each verification from then on."""
-    made, check = [], gate.check
+    """Forgets all verdicts, and lists the name of each examination from then on."""
+    made, judge = [], gate._judge
     monkeypatch.setattr(gate, "_verdicts", {})
-    monkeypatch.setattr(gate, "_pauses", {})
-    monkeypatch.setattr(gate, "check", lambda trial: made.append(trial.signature) or check(trial))
+    monkeypatch.setattr(gate, "_judge", lambda *given: made.append(given[2]) or judge(*given))
     return made
 
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, stock = [], rewrite.rewrite
-    monkeypatch.setattr(rewrite, "rewrite", lambda gm: made.append(gm) or stock(gm))
+    """Lists each graph that is handed to the compiler."""
+    made, stock = [], stretches.gathered
+    monkeypatch.setattr(stretches, "gathered", lambda g, **how: made.append(g) or stock(g, **how))
     return made
 
 

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from portable_fusions import backends, device, products
+from portable_fusions import backends, device
+from portable_fusions.verify import products
 from tests.support import graphs, simulation
 
 
@@ -30,7 +31,7 @@ def main():
     simulation.install()
     patches = pytest.MonkeyPatch()
     patches.setattr(device, "GPU_TYPES", ())
-    patches.setattr(backends, "_found", {device.of(torch.device("cpu")): simulation.backend()})
+    patches.setattr(backends, "_found", {device.of(torch.device("cpu")): simulation.registry()})
     patches.setattr(products, "measure_speedup", lambda *contenders: 2.0)
     simulation.attach(patches)
     simulation.skip_probes(patches)

@@ -51,9 +51,20 @@ def test_likeness_sees_autocast(device, randn):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.usefixtures("unprobed")
 def test_ops_are_fused_and_inference_mode_marks_their_results(op, randn):
     args = arguments(op, randn, 2, 512)
     for _ in range(2):
         assert_fused(op, *args)
     with torch.inference_mode(), pf.mode("auto", strict=True):
         assert op(*args).is_inference()
+
+
+def test_the_count_of_writes_misses_none():
+    watched = {"key": 0}
+    namespaces.version_of(watched)
+    for write in (lambda: watched.update(key=1), lambda: watched.pop("key"), watched.clear):
+        watched["other"] = 0
+        before = namespaces.writes()
+        write()
+        assert namespaces.writes() != before

@@ -1,4 +1,8 @@
-"""Runs each Python example of the README and the docs, with small checkpoints for the real ones."""
+"""Holds the README and the docs to the code.
+
+Each block fenced as ``python`` is run, with small checkpoints for the real ones. One fenced as
+``py`` is only shown.
+"""
 
 import re
 
@@ -7,16 +11,24 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions import device as devices
-from portable_fusions.cli import loading, pipeline
-from portable_fusions.cli.workload import Job, Workload
+from portable_fusions.cli.workloads import loading, pipeline
+from portable_fusions.cli.workloads.workload import Job, Workload
 from tests.support import graphs
 from tests.support.checks import calls
 from tests.support.processes import ROOT, skip_unless_installed
 
-PAGES = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXTS = {
+    page: page.read_text(encoding="utf-8")
+    for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 }
+ARCHITECTURE = TEXTS[ROOT / "docs/architecture.md"]
+
+
+def fenced(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+PAGES = {page.name: fenced(text, "python") for page, text in TEXTS.items()}
 
 
 def save_checkpoints(folder, device):
@@ -33,21 +45,59 @@ def save_checkpoints(folder, device):
     }
 
 
-@pytest.mark.usefixtures("unprobed")
-@pytest.mark.parametrize("page", [name for name, examples in PAGES.items() if examples])
-def test_the_examples_run_and_fuse(page, device, tmp_path, monkeypatch):
-    if page == "graphs.md" and device.type == "cpu":
-        graphs.attach(monkeypatch)
+def run_examples(page, device, folder):
+    """Returns their variables."""
     source = "\n".join(PAGES[page])
     if 'backend="portable_fusions"' in source:
         skip_unless_installed()
     smaller = {'"cuda"': repr(str(device)), "4608": "8"}
     if "from_pretrained" in source:
-        smaller |= save_checkpoints(tmp_path, device)
+        smaller |= save_checkpoints(folder, device)
     for real, small in smaller.items():
         source = source.replace(real, small)
-    namespace = {"torch": torch, "pf": pf} if page != "README.md" else {}
+    namespace = {"__name__": "__main__"} | (
+        {"torch": torch, "pf": pf} if page != "README.md" else {}
+    )
+    exec(source, namespace)
+    return namespace
+
+
+@pytest.mark.usefixtures("unprobed")
+@pytest.mark.parametrize("page", [name for name, examples in PAGES.items() if examples])
+def test_the_examples_run_and_fuse(page, device, tmp_path, monkeypatch):
+    if page == "graphs.md" and device.type == "cpu":
+        graphs.attach(monkeypatch)
     with calls() as made:
-        exec(source, namespace)
+        namespace = run_examples(page, device, tmp_path)
     assert [reason for kernel, reason in made if kernel is None] == []
     assert made or "BACKEND" in namespace
+
+
+@pytest.mark.usefixtures("unprobed")
+def test_the_architecture_page_shows_the_triton_that_is_generated(device, tmp_path):
+    def for_any_vendor(source):
+        return re.sub(r"((?:BLOCK|GUARD): tl.constexpr) = .*", r"\1", source)
+
+    generated = run_examples("architecture.md", device, tmp_path)["decision"].source
+    shown = fenced(ARCHITECTURE, "py")[0]
+    assert for_any_vendor(shown) == for_any_vendor(generated), f"it is now:\n{generated}"
+
+
+def test_the_architecture_page_has_the_layers_in_their_enforced_order():
+    enforced = (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("\nlayers = [")[2]
+    table = ARCHITECTURE.partition("## Layers")[2].partition("\n## ")[0]
+    shown = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
+    assert re.findall(r"\w+", shown) == re.findall(r"\w+", enforced.partition("]")[0])
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", TEXTS, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", TEXTS[page]):
+        target = (page.parent / name).resolve() if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(TEXTS[target]), f"{name}#{anchor}"

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from portable_fusions import bits, layout
+from portable_fusions import layout
+from portable_fusions.verify import bits
 
 BUFFER = torch.arange(400, dtype=torch.int16)
 axes = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 20)), min_size=1, max_size=3)
@@ -23,7 +24,7 @@ def test_overlap_is_exact(a, b):
 @given(views)
 def test_self_overlap_is_never_missed(view):
     repeats = len(set(view.flatten().tolist())) < view.numel()
-    assert layout.may_overlap_itself(layout.view_of(view)) or not repeats
+    assert layout.may_overlap_itself(view.shape, view.stride()) or not repeats
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""Machine code of every registered kernel, with no GPU. Triton must compile here, not interpret."""
+"""Machine code of every kernel, with no GPU. Triton must compile here, not interpret."""
 
+import functools
 import os
 
 import pytest
@@ -11,13 +12,23 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 def pytest_addoption(parser):
     parser.addoption("--vendor", action="append", choices=list(TARGETS), help="whose targets")
-    parser.addoption("--quick", action="store_true", help="one target each, and kernels in bf16")
+    parser.addoption("--quick", action="store_true", help="one target each, and a few kernels")
+    dtypes = ["bfloat16", "float16", "float32"]
+    parser.addoption("--dtype", action="append", choices=dtypes, help="of the kernels (all)")
+
+
+@functools.cache
+def samples(config, target):
+    from ci.native import building
+    from portable_fusions.spec import DTYPES, dtype_name
+
+    names = config.getoption("dtype")
+    dtypes = [each for each in DTYPES if not names or dtype_name(each) in names]
+    return building.samples(target, dtypes, quick=config.getoption("quick"))
 
 
 def pytest_generate_tests(metafunc):
     import triton
-
-    from ci.native import building
 
     vendors, quick = (metafunc.config.getoption(name) for name in ("vendor", "quick"))
     if not vendors:
@@ -34,6 +45,6 @@ def pytest_generate_tests(metafunc):
     ]
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", targets)
-    if "case" in metafunc.fixturenames:
-        cases = [case for target in targets for case in building.cases(target, quick=quick)]
-        metafunc.parametrize("case", cases, ids=str)
+    if "sample" in metafunc.fixturenames:
+        found = [each for target in targets for each in samples(metafunc.config, target)]
+        metafunc.parametrize("sample", found, ids=str)

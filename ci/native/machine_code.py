@@ -28,7 +28,7 @@ _PATTERNS: dict[str, dict[str, Mapping[str, int]]] = {
         },
     },
     "rocm": {
-        "wide loads": {r"_load_(dwordx[234]|b64|b96|b128)\b": 1},
+        "wide loads": {r"(global|buffer)_load_(dwordx[234]|b64|b96|b128)\b": 1},
         "narrow loads": {r"(global|buffer)_load_(ushort|short_d16|u16|d16)": 1},
         "FMAs": {r"\bv_(dual_)?fma(c|mk|ak)?_f32": 1, r"\bv_pk_fma_f32": 2},
         "reciprocals": {r"\bv_(s_)?rcp_f32": 1},
@@ -47,6 +47,8 @@ _PATTERNS: dict[str, dict[str, Mapping[str, int]]] = {
             r"\b(mov|add|mul) \(16\|\S+ +r\S+:hf +\S+:f\b": 16,
             r"\badd3? \(32\|.* 32767:": 32,  # bf16's integer rounding
             r"\badd3? \(16\|.* 32767:": 16,
+            # One value that all lanes share.
+            r"\badd3? \(1\|.* 32767:|\b(mov|add|mul) \(1\|\S+ +r\S+:hf +\S+:f\b": 32,
         },
     },
 }

@@ -5,31 +5,42 @@ import re
 import pytest
 import torch
 
-from ci.native import building, machine_code
-from ci.native.building import VENDORS
-from ci.native.test_kernels import threads
-from portable_fusions.kernels import common
-from portable_fusions.ops import OPS
-from tests.support import registries
+from ci.native import building, chains, machine_code
+from ci.native.building import VENDORS, Request
+from ci.native.expecting import threads
+from portable_fusions.kernels import launcher, tuning
 
 
-def code_of(target, name, dtype, **changes):
-    return machine_code.read(building.case(target, name, dtype).build(**changes), target)
+def code_of(sample, **options):
+    return machine_code.read(sample.build(**options), sample.target)
+
+
+def order_of(sample):
+    return next(use.order for use in sample.uses if use.order)
 
 
 @pytest.mark.vendors("xpu")
 def test_intel_deletes_a_bf16_round_trip_unless_it_is_guarded(target):
     values = 8  # to a thread, each rounded twice
-    plain = code_of(target, "gated_residual", torch.bfloat16, GUARD="none")
+    plain, guarded = (
+        code_of(building.sample(target, "gated_residual", torch.bfloat16, **changes))
+        for changes in ({"guard": "none"}, {})
+    )
     assert plain.count("casts to bf16") == values
-    assert code_of(target, "gated_residual", torch.bfloat16).count("roundings") == 2 * values
+    assert guarded.count("roundings") == 2 * values
+
+
+@pytest.mark.vendors("cuda")
+def test_an_integer_is_rounded_to_fp32_on_its_way_to_bf16(target):
+    code = building.sample(target, "casts", torch.bfloat16).build().asm["ttgir"]
+    assert set(re.findall(r"arith\.(\w+) .* to tensor<[\dx]+bf16", code)) == {"truncf"}
 
 
 @pytest.mark.vendors("cuda", "rocm")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_contraction_is_off(dtype, target):
     def contracted(**changes):
-        compiled = building.case(target, "gated_residual", dtype).build(GUARD="none", **changes)
+        compiled = building.sample(target, "gated_residual", dtype, guard="none").build(**changes)
         code = compiled.asm["ptx" if VENDORS[target] == "cuda" else "amdgcn"]
         return re.search(r"fma\.rn\.|v_(pk_|dual_)?fma", code)
 
@@ -45,8 +56,8 @@ def test_intels_guard_holds_where_the_contraction_switch_is_ignored(name, target
     """Intel's Triton 3.5 to 3.7.1 always contracts. Another vendor's stands in, when told to."""
 
     def fmas(guard, contract):
-        code = code_of(target, name, torch.float32, GUARD=guard, enable_fp_fusion=contract)
-        return code.count("FMAs")
+        sample = building.sample(target, name, torch.float32, guard=guard)
+        return code_of(sample, enable_fp_fusion=contract).count("FMAs")
 
     assert fmas("none", contract=True) > fmas("bits", contract=True) == fmas("bits", contract=False)
 
@@ -55,8 +66,10 @@ def test_intels_guard_holds_where_the_contraction_switch_is_ignored(name, target
 def test_amd_keeps_the_sign_of_a_zero_product_in_fp16(target):
     """A mixed FMA that adds +0 stands for product and cast. The guard puts the sign back."""
     plain, guarded = (
-        code_of(target, "cast_rms_norm.two_pass", torch.float16, VECTOR=1, **changes).text
-        for changes in ({"GUARD": "none"}, {})
+        code_of(
+            building.sample(target, "div", torch.float16, **changes).changed(width=3071, tokens=1)
+        ).text
+        for changes in ({"guard": "none"}, {})
     )
     sign_bit = r"\b0x(ffff|8000)?8000\b"
     assert re.search(sign_bit, guarded)
@@ -67,8 +80,10 @@ def test_amd_keeps_the_sign_of_a_zero_product_in_fp16(target):
 
 @pytest.mark.vendors("rocm", "xpu")
 def test_the_hardwares_reciprocal_is_not_folded_to_ieees(target):
+    first = building.sample(target, "layer_norm_modulate", torch.bfloat16)
+    samples = [*building.candidates(first.request)]
     hardware, ieee = (
-        code_of(target, f"layer_norm_modulate.one_pass:{kind}_rcp", torch.bfloat16)
+        code_of(next(each for each in samples if order_of(each).norm.name.startswith(kind)))
         for kind in ("hardware", "ieee")
     )
     assert hardware.count("reciprocals") >= 12 > ieee.count("reciprocals")  # one to each count
@@ -78,13 +93,14 @@ def test_the_hardwares_reciprocal_is_not_folded_to_ieees(target):
 def test_another_vendors_launch_option_is_refused(target):
     """Each kernel's own options have passed this same check, in being compiled."""
     with pytest.raises(KeyError, match="launch_pdl"):
-        building.case(target, "copy", torch.bfloat16).build(launch_pdl=True)
+        building.sample(target, "copy", torch.bfloat16).build(launch_pdl=True)
 
 
 @pytest.mark.vendors("cuda", "rocm")
 def test_layer_norms_long_tiles_pass_through_no_shared_memory(target):
+    sample = building.sample(target, "layer_norm_modulate", torch.bfloat16)
     one_step, several = (
-        building.case(target, "layer_norm_modulate", torch.bfloat16, width=width).build()
+        sample.changed(width=width).build()
         for width in (512 if VENDORS[target] == "cuda" else 1024, 3072)
     )
     assert several.metadata.shared == one_step.metadata.shared
@@ -92,49 +108,47 @@ def test_layer_norms_long_tiles_pass_through_no_shared_memory(target):
 
 def test_the_widest_rows_stay_within_the_thread_limit(target, monkeypatch):
     def most_threads():
-        launches = [
-            building.Case(target, op, kernel, torch.bfloat16, 8192).planned()[0]
-            for op in OPS
-            for kernel in building.registry(target)[op.name]
-            if "norm" in op.name and not op.apart
-        ]
+        names = (name for name in chains.ALL if "norm" in name)
+        requests = (Request(target, each, torch.bfloat16, registry, width=8192) for each in names)
+        launches = [sample.launch for each in requests for sample in each.samples()]
         return max(each.options["num_warps"] for each in launches) * lanes
 
+    registry = building.registry(target)
     lanes = building.gpu_target(target).warp_size
     assert most_threads() <= 512
     if VENDORS[target] == "xpu":  # whose eager gives such a row 1,024 threads
-        monkeypatch.setattr(common, "_MOST_THREADS", 2**20)
+        monkeypatch.setattr(tuning, "_MOST_THREADS", 2**20)
         assert most_threads() > 512
 
 
 @pytest.mark.vendors("rocm")
-@pytest.mark.parametrize("name", ["layer_norm_modulate.two_pass", "packed_swiglu", "modulate"])
+@pytest.mark.parametrize("name", ["layer_norm_modulate", "packed_swiglu", "llama_rms_norm"])
 def test_a_row_of_32768_is_compiled_within_the_thread_limit(name, target):
-    compiled = building.case(target, name, torch.bfloat16, width=32768, tokens=2).build()
-    assert compiled.metadata.num_warps * compiled.metadata.warp_size <= 1024
+    sample = building.sample(target, name, torch.bfloat16).changed(width=32768, tokens=2)
+    assert threads(sample.build()) <= 512
 
 
 @pytest.mark.vendors("rocm")
 def test_the_thread_limit_counts_the_targets_own_lanes(target):
     """Sixteen warps are as many threads as NVIDIA's kernels may take. Sixteen waves may be more."""
-    tuning = registries.profile("rocm", target).tuning
-    case = building.case(target, "copy", torch.bfloat16)
-    assert threads(case.build(**tuning.options(warps=16))) == 512
-    assert (threads(case.build(num_warps=16)) > 512) == target.startswith("gfx9")
+    sample = building.sample(target, "copy", torch.bfloat16, block=1024)
+    assert threads(sample.build()) == 512
+    assert (threads(sample.build(num_warps=16)) > 512) == target.startswith("gfx9")
 
 
 @pytest.mark.vendors("rocm")
 def test_a_large_tensor_gets_the_binary_that_the_probes_verified(target):
     """AMD's Triton can specialize on tensors below 2 GiB."""
-    case = building.case(target, "gated_residual", torch.bfloat16)
-    small, large = (
-        [torch.empty(size, dtype=case.dtype, device="meta")[:4096]] * 3 for size in (4096, 2**31)
-    )
-    assert case.build((small, ())).hash == case.build((large, ())).hash
+    sample = building.sample(target, "gated_residual", torch.bfloat16)
+    launch, verified = sample.launch, sample.build()
+    for size in (4096, 2**31):
+        tensors = [torch.empty(size, dtype=p.dtype, device="meta")[:4096] for p in launch.pointers]
+        warmup = launcher.function_of(launch).warmup
+        assert warmup(*tensors, *launch.numbers, grid=(1,), **launch.options).hash == verified.hash
 
 
 def test_only_sm90_overlaps_a_launch_and_it_waits_before_it_loads(target):
-    compiled = building.case(target, "linear_swiglu.one_launch", torch.bfloat16).build()
+    compiled = building.sample(target, "linear_swiglu", torch.bfloat16).build()
     assert ("inline_asm" in compiled.asm["ttir"]) == (target == "sm90")
     if target == "sm90":
         before, _ = compiled.asm["ptx"].split("griddepcontrol.wait")

@@ -6,22 +6,21 @@ import dataclasses
 import importlib
 import os
 import warnings
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from portable_fusions import device as devices
 from portable_fusions.backends import plugins
 from portable_fusions.backends.plugins import BUILT_IN, Plugin
+from portable_fusions.backends.registry import Registry
 from portable_fusions.device import Device
-from portable_fusions.spec import Backend, Unsupported
-
-if TYPE_CHECKING:  # it imports Triton
-    from portable_fusions.backends.ladders import Profile
+from portable_fusions.kernels.tuning import Tuning
+from portable_fusions.spec import Unsupported
 
 OLDEST_TRITON = "3.4"
 VARIABLE = "PORTABLE_FUSIONS_REGISTRY"
 
 
-def for_device(device: Device) -> Backend:
+def for_device(device: Device) -> Registry:
     """The registry that serves the device. Raises :class:`Unsupported` if there is none."""
     found = _look_up(device)
     if isinstance(found, str):
@@ -33,6 +32,12 @@ def refusal(device: Device) -> str | None:
     """Why no registry serves the device, or None if one does."""
     found = _look_up(device)
     return found if isinstance(found, str) else None
+
+
+def refusal_of_all(devices: Iterable[Device]) -> str | None:
+    """Why no registry serves any of these devices, if there are some."""
+    refusals = [*map(refusal, devices)]
+    return refusals[0] if refusals and all(refusals) else None
 
 
 def disable(device: Device, reason: str) -> None:
@@ -54,16 +59,16 @@ def forced() -> str | None:
     return name
 
 
-def profile(registry: str, device: Device) -> Profile:
+def built_in(name: str, device: Device) -> Registry:
     """What a built-in registry chooses for the device."""
-    module = importlib.import_module(f"{__name__}.{registry}")
-    return module.profile(device)  # type: ignore[no-any-return]
+    module = importlib.import_module(f"{__name__}.{name}")
+    return module.registry(device)  # type: ignore[no-any-return]
 
 
-_found: dict[Device, Backend | str] = {}
+_found: dict[Device, Registry | str] = {}
 
 
-def _look_up(device: Device) -> Backend | str:
+def _look_up(device: Device) -> Registry | str:
     if device not in _found:
         try:
             _found.setdefault(device, _load(device))
@@ -72,19 +77,17 @@ def _look_up(device: Device) -> Backend | str:
     return _found[device]
 
 
-def _load(device: Device) -> Backend:
+def _load(device: Device) -> Registry:
     plugin = None if device.vendor in BUILT_IN else _plugin_for(device)
     if problem := triton_problem():
         raise Unsupported(problem)
-    from portable_fusions.backends.ladders import build
-
     target = plugin.target if plugin else BUILT_IN[device.vendor]
     if plugin and not forced():
-        return Backend(plugin.name, target, build(_plugin_profile(plugin, device)))
+        return _of_plugin(plugin, device)
     name = forced() or device.vendor
     if name != device.vendor and not plugin:
-        profile(device.vendor, device)  # a device that its own registry refuses stays refused
-    return Backend(name, target, build(profile(name, device)))
+        built_in(device.vendor, device)  # a device that its own registry refuses stays refused
+    return dataclasses.replace(built_in(name, device), name=name, target=target)
 
 
 def _plugin_for(device: Device) -> Plugin:
@@ -104,17 +107,11 @@ def _plugin_for(device: Device) -> Plugin:
     )
 
 
-def _plugin_profile(plugin: Plugin, device: Device) -> Profile:
-    from portable_fusions.backends.ladders import Profile
-    from portable_fusions.kernels.common import Tuning
-
-    own = Profile(Tuning(plugin.lanes * plugin.warps, plugin.warps, plugin.lanes, guard="bits"))
-    if plugin.sums_like is None:
-        return own
-    like = profile(plugin.sums_like, device)
-    return dataclasses.replace(
-        own, layer_norms=like.layer_norms, rms_norms=like.rms_norms, means=like.means
-    )
+def _of_plugin(plugin: Plugin, device: Device) -> Registry:
+    tuning = Tuning(plugin.lanes * plugin.warps, plugin.warps, plugin.lanes, guard="bits")
+    like = built_in(plugin.sums_like, device) if plugin.sums_like else Registry(tuning)
+    orders = like.layer_norms, like.rms_norms, like.sums
+    return Registry(tuning, *orders, name=plugin.name, target=plugin.target)
 
 
 def triton_problem() -> str | None:

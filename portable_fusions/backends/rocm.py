@@ -10,13 +10,13 @@ import dataclasses
 import functools
 
 from portable_fusions import compat
-from portable_fusions.backends.ladders import Profile
+from portable_fusions.backends.registry import Registry
 from portable_fusions.device import Device
-from portable_fusions.kernels.common import Tuning
-from portable_fusions.kernels.orders import MeanOrder, NormOrder
+from portable_fusions.kernels.orders import NormOrder, SumOrder
+from portable_fusions.kernels.tuning import Tuning
 
 
-def profile(device: Device) -> Profile:
+def registry(device: Device) -> Registry:
     lanes = 32 if str(device.architecture).startswith("gfx1") else 64
     norm = functools.partial(NormOrder, 256, lanes, swaps_across_waves=True)
     layer_norms = [norm("hardware_rcp", hardware_reciprocal=True), norm("ieee_rcp")]
@@ -27,18 +27,18 @@ def profile(device: Device) -> Profile:
         layer_norms = [*map(_without_fma, layer_norms), *layer_norms]
         rms_norms = [norm("fma"), norm("no_fma", rounds_squares=True)]
 
-    mean = functools.partial(MeanOrder, 512, lanes, pairs_neighbours=True)
-    means = [mean()]
+    order = functools.partial(SumOrder, 512, lanes, pairs_neighbours=True)
+    sums = [order()]
     if compat.RELEASE < (2, 11):  # below 100 compute units, a block never shared a row
-        means = [mean("shared"), mean("unshared", shared="never")]
+        sums = [order("shared"), order("unshared", shared="never")]
     if compat.RELEASE < (2, 10):
-        means.insert(0, mean("down_first", fours_from=129, shared="down first"))
+        sums.insert(0, order("down_first", vectors_from=129, shared="down first"))
 
-    return Profile(
+    return Registry(
         Tuning(block=4 * lanes, warps=4, lanes=lanes, guard="sign"),
         layer_norms=tuple(layer_norms),
-        rms_norms=tuple(rms_norms) if compat.HAS_FUSED_RMS_NORM else (),
-        means=tuple(means),
+        rms_norms=tuple(rms_norms),
+        sums=tuple(sums),
     )
 
 

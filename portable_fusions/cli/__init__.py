@@ -8,10 +8,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from portable_fusions import __version__, backends, modes
+from portable_fusions import __version__, backends
 from portable_fusions.cli import bench, compare, info, verify
 from portable_fusions.cli.common import UsageError, versions
 from portable_fusions.cli.display import console
+from portable_fusions.runtime import modes
 
 SCHEMA_VERSION = 1
 COMMANDS = {"info": info, "verify": verify, "compare": compare, "bench": bench}

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from portable_fusions import bits, dispatch, modes
-from portable_fusions.cli import common, display, peers, timing
+from portable_fusions import explain
+from portable_fusions.cli import common, display
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, whole_number
+from portable_fusions.cli.workloads import peers, timing
+from portable_fusions.cli.workloads.cases import BY_NAME, Case
 from portable_fusions.device import Device
-from portable_fusions.ops import OPS, PUBLIC, linear
-from portable_fusions.spec import Arguments, Op, Scalars, Tensors
+from portable_fusions.runtime import modes
+from portable_fusions.spec import Tensors
+from portable_fusions.verify import bits
 
 DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
 SETS = 8  # of operands: together they exceed any cache at the default sizes
@@ -23,7 +26,7 @@ _IN_MLP = ("swiglu", "packed_swiglu", "gelu_tanh", "geglu")  # three times as wi
 _CONTENDERS = ("eager", "fused", "inductor", "liger")
 
 # Builds operands from a function like randn: at full size, or tiny, to time the host.
-Example = Callable[[Callable[..., torch.Tensor], bool], Arguments]
+Example = Callable[[Callable[..., torch.Tensor], bool], Tensors]
 
 
 def _matrix(text: str) -> tuple[int, int]:
@@ -47,13 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    where, known = common.choose_device(arguments.device), {op.name: op for op in OPS}
+    where, known = common.choose_device(arguments.device), BY_NAME
     if unknown := [name for name in arguments.ops if name not in known]:
         raise UsageError(f"unknown op {unknown[0]!r}; valid ops: {', '.join(known)}")
     chosen = [known[name] for name in dict.fromkeys(arguments.ops or known)]
-    if (arguments.weights or arguments.rows) and not any(op.uses_blas for op in chosen):
+    if (arguments.weights or arguments.rows) and not any(case.weights for case in chosen):
         raise UsageError("--weights and --rows are for linear_swiglu and its kin: name one of them")
-    cases = [(op, example) for op in chosen for example in _examples(op, arguments)]
+    cases = [(case, example) for case in chosen for example in _examples(case, arguments)]
     advice = f"{where} has too little free memory: try a smaller --tokens, --width or --weights"
     with common.memory_advice(advice), where.entered(), torch.no_grad():
         rows = [_measure(*case, where, arguments) for case in display.progress(cases, "Timing ops")]
@@ -70,26 +73,25 @@ def _has_failed(row: dict[str, Any]) -> bool:
     return row["fused"]["differing"] > 0 and row["error"] is None
 
 
-def _examples(op: Op, arguments: argparse.Namespace) -> list[Example]:
+def _examples(case: Case, arguments: argparse.Namespace) -> list[Example]:
     width, tokens = arguments.width, arguments.tokens
-    if not op.uses_blas:
-        width *= 3 if op.name in _IN_MLP else 1
-        return [lambda make, tiny: op.example(make, 1 if tiny else tokens, width)]
+    if not case.weights:
+        width *= 3 if case.name in _IN_MLP else 1
+        return [lambda make, tiny: case.example(make, 1 if tiny else tokens, width)]
 
-    def product(rows: int, weight: tuple[int, int], make: Any, tiny: bool) -> Arguments:
-        if op is linear.LINEAR_QKV:
-            return linear.qkv_example(make, rows, *weight), ()
-        return linear.example(op is linear.PACKED_LINEAR_SWIGLU, make, rows, *weight), ()
+    def product(rows: int, weight: tuple[int, int], make: Any, tiny: bool) -> Tensors:
+        return case.product(make, rows, *weight)
 
     return [
         functools.partial(product, rows, weight)
-        for weight in arguments.weights or [(width * (1 if op.own_shapes else 3), width)]
+        for weight in arguments.weights
+        or [(width * (1 if case.name == "linear_qkv" else 3), width)]
         for rows in arguments.rows or [min(tokens, 8)]
     ]
 
 
 def _measure(
-    op: Op, example: Example, where: Device, arguments: argparse.Namespace
+    case: Case, example: Example, where: Device, arguments: argparse.Namespace
 ) -> dict[str, Any]:
     generator = torch.Generator(where.handle).manual_seed(0)
     dtype = DTYPES_BY_NAME[arguments.dtype]
@@ -97,16 +99,15 @@ def _measure(
     def make(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, dtype=dtype, device=where.handle)
 
-    first, scalars = example(make, False)
-    sets = [first, *(example(make, False)[0] for _ in range(SETS - 1))]
-    expected = op.expected(first, scalars)
-    functions = {
-        "eager": lambda *tensors: op.eager(*tensors, *scalars),
-        "fused": _ours(op, scalars),
-    }
+    first = example(make, False)
+    sets = [first, *(example(make, False) for _ in range(SETS - 1))]
+    expected = case.expected(first)
+    functions = {"eager": case.eager, "fused": case.as_users_call_it()}
+    for _ in range(2):  # a traced function runs its own code the first time
+        functions["fused"](*first)
     absent: dict[str, str] = {}
     if not arguments.no_peers:
-        found, absent = peers.find(op, first, scalars)
+        found, absent = peers.find(case, first)
         functions.update(found)
 
     moved = sum(tensor.nbytes for tensor in (*first, *expected))
@@ -116,9 +117,10 @@ def _measure(
     timers |= {f.__name__: timing.device_timer(where, f, sources) for f in (torch.clone, torch.neg)}
     times = timing.medians(timers, arguments.rounds)
 
-    tiny, _ = example(make, True)
+    tiny = example(make, True)
+    functions["fused"](*tiny)
     host_timers = {
-        "eager": timing.host_timer(where, op.eager, (*tiny, *scalars)),
+        "eager": timing.host_timer(where, case.fused.function, (*tiny, *case.numbers)),
         "fused": timing.host_timer(where, functions["fused"], tiny),
     }
     host_times = timing.medians(host_timers, arguments.rounds)
@@ -130,11 +132,11 @@ def _measure(
         }
         for label, function in functions.items()
     }
-    decision = dispatch.choose(op, first, scalars, None).decision
+    decision = explain(functions["fused"], *first) if case.is_traced else case.decision(first)
     return {
-        "op": op.name,
+        "op": case.name,
         "shape": list(expected[0].shape),
-        "weight": list(first[1].shape) if op.uses_blas else None,
+        "weight": list(first[1].shape) if case.weights else None,
         "values": sum(each.numel() for each in expected),
         "bytes": moved,
         "kernel": decision.kernel,
@@ -144,13 +146,6 @@ def _measure(
         **{label: results.get(label) for label in _CONTENDERS},
         "absent": absent,
     }
-
-
-def _ours(op: Op, scalars: Scalars) -> Callable[..., Any]:
-    if op in PUBLIC:
-        return functools.partial(PUBLIC[op], eps=scalars[0]) if scalars else PUBLIC[op]
-    site = dispatch.call_site(op)
-    return lambda *tensors: site(tensors, scalars)
 
 
 def _differing(result: Any, expected: Tensors) -> int:

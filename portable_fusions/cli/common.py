@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from portable_fusions import __version__, backends, ipex
+from portable_fusions import __version__, backends
+from portable_fusions.backends import ipex
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.spec import DTYPES, dtype_name
 

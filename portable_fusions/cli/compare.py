@@ -7,12 +7,13 @@ from typing import Any
 
 from rich.console import Console
 
-from portable_fusions import modes
-from portable_fusions.cli import common, denoising, display, generation, loading
+from portable_fusions.cli import common, display
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, whole_number
-from portable_fusions.cli.families import FRAMES_PER_LATENT, PIXELS_PER_TOKEN
-from portable_fusions.cli.presets import ALL_PRESETS
-from portable_fusions.reporting import describe_chains, describe_rest
+from portable_fusions.cli.workloads import denoising, generation, loading
+from portable_fusions.cli.workloads.families import FRAMES_PER_LATENT, PIXELS_PER_TOKEN
+from portable_fusions.cli.workloads.presets import ALL_PRESETS
+from portable_fusions.regions.reporting import describe_chains, describe_rest
+from portable_fusions.runtime import modes
 
 DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
 _KINDS = {"diffusion": denoising, "language": generation}

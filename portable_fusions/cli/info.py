@@ -8,12 +8,13 @@ from typing import Any
 
 from rich.console import Console
 
-from portable_fusions import backends, dispatch, ipex, modes
-from portable_fusions.backends import plugins
+from portable_fusions import backends
+from portable_fusions.backends import ipex, plugins
 from portable_fusions.cli import display
 from portable_fusions.cli.common import choose_device, describe_device, sampler
+from portable_fusions.cli.workloads.cases import CASES
 from portable_fusions.device import Device
-from portable_fusions.ops import OPS
+from portable_fusions.runtime import modes
 from portable_fusions.spec import DTYPES, dtype_name
 
 DEFAULT_DEVICE = "default: every GPU, or the CPU if there is none"
@@ -42,15 +43,18 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _capabilities(where: Device) -> dict[str, Any]:
     """What real calls would get: each answer has been through the gate."""
     ops = []
-    cases = list(itertools.product(OPS, DTYPES))
+    cases = list(itertools.product(CASES, DTYPES))
     refusal = backends.refusal(where)
-    for op, dtype in cases if refusal else display.progress(cases, f"Checking kernels on {where}"):
+    for case, dtype in (
+        cases if refusal else display.progress(cases, f"Checking kernels on {where}")
+    ):
         kernel, reason = None, refusal
         if not refusal:
-            tensors, scalars = op.example(sampler(where, dtype), TOKENS, WIDTH)
-            decision = dispatch.choose(op, tensors, scalars, out=None).decision
+            decision = case.decision(case.example(sampler(where, dtype), TOKENS, WIDTH))
             kernel, reason = decision.kernel, decision.reason
-        ops.append({"op": op.name, "dtype": dtype_name(dtype), "kernel": kernel, "reason": reason})
+        ops.append(
+            {"op": case.name, "dtype": dtype_name(dtype), "kernel": kernel, "reason": reason}
+        )
     return {**describe_device(where), "ops": ops}
 
 

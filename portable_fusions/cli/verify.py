@@ -1,20 +1,24 @@
-"""Check every kernel against eager on this machine, bit for bit."""
+"""Check each case's kernels and each primitive against eager on this machine, bit for bit."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
+import warnings
 from typing import Any
 
 import torch
 from rich.console import Console
 
-from portable_fusions import backends, gate, planning, products
+from portable_fusions import backends
 from portable_fusions.cli import display
 from portable_fusions.cli.common import choose_device, describe_device, sampler
+from portable_fusions.cli.workloads.cases import CASES, PRIMITIVES, Case
 from portable_fusions.device import Device
-from portable_fusions.ops import OPS
-from portable_fusions.spec import DTYPES, Kernel, Op, ToolchainError, Unsupported, dtype_name
+from portable_fusions.runtime import modes, obstacles
+from portable_fusions.runtime.plans import Plan
+from portable_fusions.spec import DTYPES, dtype_name
+from portable_fusions.verify import gate, products
 
 DEFAULT_DEVICE = "default: the first GPU"
 TOKENS = 257
@@ -30,66 +34,44 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     where = choose_device(arguments.device)
     checks = []
     if not backends.refusal(where):
-        backend = backends.for_device(where)
-        cases = [
-            (op, candidates, dtype, width)
-            for op in OPS
-            for dtype in DTYPES
-            for candidates in _rungs(backend.ladder(op, dtype))
-            for width in WIDTHS
+        trials = [
+            *itertools.product(CASES, DTYPES, WIDTHS),
+            *itertools.product(PRIMITIVES, DTYPES, WIDTHS[:1]),
         ]
-        for case in display.progress(cases, f"Verifying {where}"):
-            checks += _check_rung(where, *case)
+        with warnings.catch_warnings(), modes.mode("auto"):
+            warnings.filterwarnings("ignore", "portable_fusions")  # the table has each fault
+            checks = [
+                _check(where, *each) for each in display.progress(trials, f"Verifying {where}")
+            ]
     status = "passed" if any(check["values_compared"] for check in checks) else "no kernels"
     if any(check["fault"] for check in checks):
         status = "failed"
     return {"status": status, "device": describe_device(where), "checks": checks}
 
 
-def _rungs(ladder: list[Kernel]) -> list[list[Kernel]]:
-    return [list(same) for _, same in itertools.groupby(ladder, lambda kernel: kernel.rung)]
-
-
-def _check_rung(
-    where: Device, op: Op, candidates: list[Kernel], dtype: torch.dtype, width: int
-) -> list[dict[str, Any]]:
-    """Of several candidates for eager's arithmetic, one is enough. The others must still run."""
-    checks = [_check(where, op, kernel, dtype, width) for kernel in candidates]
-    if match := next((check["kernel"] for check, _ in checks if check["values_compared"]), None):
-        for check, has_run in checks:
-            if check["fault"] and has_run:
-                check.update(fault=None, skipped=f"{match} has eager's bits")
-    return [check for check, _ in checks]
-
-
-def _check(
-    where: Device, op: Op, kernel: Kernel, dtype: torch.dtype, width: int
-) -> tuple[dict[str, Any], bool]:
-    """The outcome, and whether the kernel ran."""
-    compared, fault, skipped, has_run = 0, None, None, True
-    try:
-        tensors, scalars = op.example(sampler(where, dtype), TOKENS, width)
-        call = planning.describe(op, tensors, scalars, out=None)
-        launch = kernel.plan(call)
-        trial = gate.Trial(op, kernel, where, call, launch, tensors, scalars)
-        if exact := products.mirroring(trial) if kernel.multiplies else trial:
-            compared = gate.check(exact)
-        else:
-            products.bounded_error(trial)  # another order is no fault, but wrong sums are
-            skipped = products.NO_MIRROR
-    except Unsupported as refusal:
-        skipped = str(refusal)
-    except (gate.KernelFault, ToolchainError, torch.OutOfMemoryError) as error:
-        fault, has_run = str(error), isinstance(error, gate.Mismatch)
+def _check(where: Device, case: Case, dtype: torch.dtype, width: int) -> dict[str, Any]:
+    """Of several candidates for eager's arithmetic, one is enough."""
+    obstacles.present()
+    tensors = case.example(sampler(where, dtype), TOKENS, width)
+    plan = case.fused.plan(tensors, case.numbers)
+    kernel, reason, fault = plan.decision.kernel, plan.decision.reason, _fault(where, plan)
+    if not fault and products.NO_MIRROR in reason:  # another order is no fault, but wrong sums are
+        with modes.mode("approximate"):
+            fault = _fault(where, case.fused.plan(tensors, case.numbers))
     return {
-        "op": op.name,
-        "kernel": kernel.name,
+        "op": case.name,
+        "kernel": kernel or case.name,
         "dtype": dtype_name(dtype),
         "width": width,
-        "values_compared": compared,
+        "values_compared": 0 if fault else plan.compared,
         "fault": fault,
-        "skipped": skipped,
-    }, has_run
+        "skipped": None if kernel or fault else reason,
+    }
+
+
+def _fault(where: Device, plan: Plan) -> str | None:
+    reason, faults = plan.decision.reason, [*gate.faults(where), backends.refusal(where)]
+    return reason if not plan.is_final or any(each and each in reason for each in faults) else None
 
 
 def show(document: dict[str, Any], console: Console) -> None:
@@ -99,8 +81,8 @@ def show(document: dict[str, Any], console: Console) -> None:
     if not checks:
         console.print(f"Nothing to verify: {document['device']['no_kernels_because']}.")
         return
-    rows = [(c["kernel"], c["dtype"], c["width"], _outcome(c)) for c in checks]
-    console.print(display.table(("kernel", "dtype", "width", "values"), rows))
+    rows = [(c["op"], c["kernel"], c["dtype"], c["width"], _outcome(c)) for c in checks]
+    console.print(display.table(("op", "kernel", "dtype", "width", "values"), rows))
     if failed := sum(bool(check["fault"]) for check in checks):
         console.print(f"{failed} of {len(checks)} checks FAILED. The gate keeps such kernels out.")
     else:

@@ -29,7 +29,6 @@ _function_mode_at = _find("_C._get_function_stack_at")
 _transforms_active = _find("_C._are_functorch_transforms_active", lambda: False)
 _jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing"))
 _tensor_guard = _find("_C._dynamo.guards.TensorGuards")
-_fused_rms_norm = _find("_fused_rms_norm")
 _forward_ad = torch.autograd.forward_ad
 
 
@@ -39,21 +38,6 @@ def release(version: str) -> tuple[int, ...]:
 
 
 RELEASE = release(torch.__version__)
-
-# Without it, as in torch 2.8, eager's RMSNorm is a chain of ops around a mean.
-HAS_FUSED_RMS_NORM = _fused_rms_norm is not None and RELEASE >= (2, 9)
-
-_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", lambda op, key: True)
-# From torch 2.12 on. If torch no longer says, assume that it does.
-AUTOCAST_WIDENS_RMS_NORM = any(
-    _has_kernel("aten::rms_norm", key) for key in ("AutocastCUDA", "AutocastXPU")
-)
-
-
-def rms_norm_rstd(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    """The fp32 factor by which eager's fused RMSNorm scales each row."""
-    return _fused_rms_norm(x, x.shape[-1:], weight, eps)[1]  # type: ignore[no-any-return]
-
 
 _BLAS_SETTINGS = [
     _find(f"_C.{name}")
@@ -146,14 +130,6 @@ def allocator(
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
-def _view_publicly(base: torch.Tensor, shape: Any, strides: Any, skip: int) -> torch.Tensor:
-    return base.as_strided(shape, strides, base.storage_offset() + skip)
-
-
-# A view that starts ``skip`` elements after its base. Autograd may not know that it is one.
-untracked_view = _find("_C._dynamo.guards._reinterpret_tensor", _view_publicly)
-
-
 def likeness(*models: torch.Tensor) -> Callable[..., bool]:
     """A test for tensors that are like these plain ones in all but their data and addresses.
 
@@ -161,6 +137,9 @@ def likeness(*models: torch.Tensor) -> Callable[..., bool]:
     Torch's own guard does it in a tenth of the time that reading those attributes takes, but may
     refuse a tensor that is passed twice.
     """
+    if len(set(map(id, models))) < len(models):
+        tests = [*map(likeness, models)]
+        return lambda *tensors: all(test(t) for test, t in zip(tests, tensors, strict=True))
     with contextlib.suppress(TypeError):
         guard = _tensor_guard(*models, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         return guard.check  # type: ignore[no-any-return]
@@ -186,6 +165,7 @@ def _facts(t: torch.Tensor) -> tuple[Any, ...]:
         t.dtype,
         t.device,
         t.requires_grad,
+        t.is_inference(),
         t.is_neg(),
         t.is_conj(),
         is_autocasting(t.device.type),
@@ -211,19 +191,8 @@ def traced_value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
 
 
-def set_traced_value(node: torch.fx.Node, value: Any) -> None:
-    node.meta["example_value"] = value
-
-
-def always_equal(a: Any, b: Any) -> bool:
-    """Whether two traced sizes are equal whatever their symbols stand for. This adds no guard."""
-    if isinstance(a, int) and isinstance(b, int):
-        return a == b
-    known = _find("fx.experimental.symbolic_shapes.statically_known_true", bool)
-    return known(a == b)  # type: ignore[no-any-return]
-
-
-def present_size(size: Any) -> int:
-    """A traced size as it is in this call, or 1 if torch does not say. This adds no guard."""
-    hint = size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", None)
-    return hint if isinstance(hint, int) else 1
+def present_value(number: Any) -> Any:
+    """A traced number as it is in this call, or 1 if torch does not say. This adds no guard."""
+    is_traced = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
+    hint = number.node.hint if is_traced else number
+    return 1 if hint is None else hint

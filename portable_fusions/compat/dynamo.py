@@ -31,7 +31,7 @@ from torch._dynamo import (
 )
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 
-from portable_fusions import locks
+from portable_fusions.compat import locks
 
 _MOST_RESTARTS = 100
 _serial = itertools.count()

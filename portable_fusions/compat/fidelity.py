@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._dynamo import exc, output_graph, side_effects, symbolic_convert, utils
+from torch._dynamo import exc, output_graph, side_effects, source, symbolic_convert, utils
 from torch._dynamo.variables import (
     base,
     builder,
@@ -136,6 +136,20 @@ def _step(stock: Any, frame: Any) -> Any:
     return goes_on
 
 
+@_in_our_traces(symbolic_convert.InliningInstructionTranslator, "get_globals_source_and_value")
+def _global(stock: Any, frame: Any, name: str) -> Any:
+    """Before torch 2.14, Dynamo reads globals from whichever module has their ``__name__``."""
+    scope = frame.f_globals
+    if getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is scope:
+        return stock(frame, name)
+    origin = source.GlobalSource(frame.output.install_global_by_id("___unnamed_scope", scope))
+    return (
+        scope,
+        builder.VariableBuilder(frame, origin)(scope),
+        source.DictGetItemSource(origin, name),
+    )
+
+
 @_in_our_traces(builder, "get_fake_value")
 def _fake_run(stock: Any, *args: Any, **kwargs: Any) -> Any:
     try:
@@ -253,6 +267,8 @@ def _add_node(stock: Any, tracer: Any, op: str, target: Any, *args: Any, **kwarg
     frame = tracer.output_graph.current_tx if op.startswith("call") else None
     while frame is not None:
         if _is_in_try(frame):
+            if frame.f_globals is vars(torch.nn.modules.module):
+                raise Refusal("it calls a module that has a hook")
             raise Refusal(f"it has tensor ops inside a `try`, in {frame.f_code.co_filename}")
         frame = getattr(frame, "parent", None)
     return stock(tracer, op, target, *args, **kwargs)

@@ -11,18 +11,18 @@ import torch
 from torch import _guards
 from torch._dynamo import guards, source, symbolic_convert
 
-from portable_fusions.compat.fidelity import findings
 
-
-def add_guards(make: Callable[[list[Any], list[types.CodeType]], list[Any]]) -> None:
+def add_guards(
+    make: Callable[[list[Any], list[types.CodeType]], list[Any]], *, minds_hooks: bool
+) -> None:
     """From a backend: complete the guards of its trace, when Dynamo builds them.
 
     ``make`` is given the objects that the trace has used and the code that it has followed. The
-    trace holds only while the functions that it returns all say so.
+    trace holds only while the functions that it returns all say so. `patch` looks for hooks
+    itself, in less time.
     """
     output = symbolic_convert.InstructionTranslator.current_tx().output
     existing, followed = output.guards, output.tracing_context.traced_code
-    minds_hooks = bool(findings().on_break)  # `patch` looks for them itself, in less time
 
     def build(maker: Any, _: Any) -> None:
         # It would skip all of a module's guards while none of its dicts is written to.

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import gc
 import types
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
 import torch
+
+from portable_fusions.compat import locks
 
 _dict_version: Any = getattr(torch._C._dynamo.guards, "dict_version", None)
 _DECORATORS = "torch", "contextlib", "functools"
@@ -38,6 +41,30 @@ def _has_dict_versions() -> bool:
 version_of = _dict_version if _has_dict_versions() else _version_by_contents
 
 
+class _Counter:
+    """Reads the one count that all versions are taken from, by writing to a dict of its own."""
+
+    def __init__(self) -> None:
+        self._own, self._lock = {"reads": 0}, locks.new()
+
+    def __call__(self) -> object:
+        with self._lock:
+            self._own["reads"] += 1
+            return version_of(self._own) - self._own["reads"]
+
+    def sees_other_dicts(self) -> bool:
+        other = {"written": False}
+        version_of(other)
+        before = [self(), self()]
+        other["written"] = True
+        return version_of is _dict_version and self() not in before
+
+
+# Equal for as long as no dict is written whose version has been read. From Python 3.12 on, writes
+# to other dicts leave it alone, so one look can stand for a thousand versions.
+writes: Callable[[], object] = _counter if (_counter := _Counter()).sees_other_dicts() else object
+
+
 def mutable_namespace(kind: type) -> dict[str, Any] | None:
     """The dict behind a class's read-only ``__dict__``, or None if the class cannot change."""
     is_mutable = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE
@@ -53,6 +80,11 @@ def is_op(value: Any) -> bool:
     """Whether it is one of torch's compiled functions of tensors, which a function mode hears."""
     is_compiled = isinstance(value, types.BuiltinFunctionType)
     return is_compiled and any(hasattr(home, value.__name__) for home in C_FUNCTIONS)
+
+
+def is_raw_op(value: Any) -> bool:
+    """Whether it is from ``torch.ops``, where a name may stand for anybody's code."""
+    return isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 
 
 def module_of(code: Any) -> str:

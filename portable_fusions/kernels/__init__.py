@@ -1,1 +1,1 @@
-"""Triton kernels, shared by all vendors. Every module here but the launcher imports Triton."""
+"""Triton written by hand: the helpers that generated kernels call, and a few whole kernels."""

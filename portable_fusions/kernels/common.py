@@ -1,78 +1,72 @@
-"""What all kernels share: how they are declared and tuned, and how they load, round and store."""
+"""What all kernels share: how they are declared, and how they find their elements and round."""
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import triton
 import triton.language as tl
-
-from portable_fusions.spec import Unsupported
-
-_MOST_THREADS = 512  # in one program. Some Intel GPUs allow no more, and no vendor over 1,024
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What a vendor chooses for its kernels.
-
-    One program takes ``block`` 16-byte vectors with ``warps`` of ``lanes`` threads. ``guard`` keeps
-    a compiler from spoiling a rounding: see :func:`rounded`.
-    """
-
-    block: int
-    warps: int
-    lanes: int = 32
-    guard: Literal["none", "sign", "bits"] = "none"
-    depth: int = 2  # times as many elements go to a program of heads, which waits longer
-    rows: int = 1  # to a program of LayerNorm
-    held_bytes: int = 192  # of LayerNorm's row that a thread can keep in registers
-    span: Literal[1, 2, 4, 8] = 4  # steps of LayerNorm's row that one access takes
-
-    def constants(self, vector: int) -> dict[str, Any]:
-        """The compile-time parameters that every kernel has."""
-        return {"VECTOR": vector, "BLOCK": self.block, "GUARD": self.guard}
-
-    def options(self, warps: int | None = None) -> dict[str, Any]:
-        """Launch options. Every vendor's Triton must know them: it refuses any other."""
-        warps = max(1, min(warps or self.warps, _MOST_THREADS // self.lanes))
-        # Contraction would turn multiply, round, add into one FMA and drop eager's rounding.
-        return {"num_warps": warps, "enable_fp_fusion": False}
+from triton.language.extra import libdevice
 
 
 def entry_point(function: Callable[..., None]) -> Any:
     """``triton.jit`` with no specialization on the values of arguments.
 
-    A signature is then exactly one binary: the gate verifies the code that will run, and a new
-    sequence length compiles nothing. Alignment reaches the compiler through ``VECTOR`` instead.
+    A text is then one binary for each set of dtypes: the gate verifies the code that will run, and
+    a new length compiles nothing. Alignment reaches the compiler through ``VECTOR`` instead.
     """
     parameters = inspect.signature(function).parameters.values()
     at_run_time = [p.name for p in parameters if p.annotation is not tl.constexpr]
     return triton.jit(function, do_not_specialize=at_run_time)
 
 
-def as_int32(*numbers: int) -> tuple[int, ...]:
-    """Counts and strides travel as 32 bits; the offsets made from them have 64."""
-    if max(numbers) >= 2**31:
-        raise Unsupported("a count or a stride needs more than 31 bits")
-    return numbers
+@triton.jit
+def vectors(BLOCK: tl.constexpr, program: tl.tensor) -> tl.tensor:
+    """This program's part of a flat list."""
+    return program.to(tl.uint32) * BLOCK + tl.arange(0, BLOCK).to(tl.uint32)
 
 
 @triton.jit
-def seek(
-    base: tl.tensor,
-    batch_stride: tl.tensor,
-    row_stride: tl.tensor,
-    place: tl.tuple,
-    VECTOR: tl.constexpr,
-) -> tl.tensor:
-    """A column of pointers to the vectors at ``place``: batch, row, and vector within the row."""
-    batch, row, column = place
-    vectors = batch.to(tl.int64) * batch_stride + row.to(tl.int64) * row_stride + column
-    BYTES: tl.constexpr = VECTOR * base.dtype.element_ty.primitive_bitwidth // 8
+def rows(BLOCK: tl.constexpr, program: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """This program's rows, from the last: those are what the kernel before left in the cache.
+
+    Any beyond the first row repeat it, which spares every access a row mask.
+    """
+    return tl.maximum(total - 1 - (program * BLOCK + tl.arange(0, BLOCK)), 0).to(tl.uint32)
+
+
+@triton.jit
+def unravel(index: tl.tensor, sizes: tl.tuple, inverses: tl.tuple) -> tl.tuple:
+    """An index's place along each axis, given the sizes of all axes but the first.
+
+    Every load would wait for a division, so it multiplies by each size's ``layout.inverse``.
+    """
+    place: tl.tuple = ()
+    for i in tl.static_range(len(sizes) - 1, -1, -1):
+        wide, inverse = index.to(tl.uint64), inverses[i].to(tl.uint64)
+        scaled = wide * (inverse >> 32) + (wide * inverse.to(tl.uint32).to(tl.uint64) >> 32)
+        outer = (scaled >> 30).to(tl.uint32)
+        place = (index - outer * sizes[i].to(tl.uint32),) + place  # noqa: RUF005 (no unpacking)
+        index = outer
+    return (index,) + place  # noqa: RUF005
+
+
+@triton.jit
+def _unsigned(stride: tl.tensor) -> tl.tensor:
+    """None is negative. Knowing that, the compiler multiplies in one instruction, not three."""
+    return tl.cast(stride, tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def seek(base: tl.tensor, strides: tl.tuple, place: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
+    """A column of pointers to ``place``. Strides count aligned vectors of VECTOR elements."""
+    offset = place[0].to(tl.int64) * _unsigned(strides[0])
+    for i in tl.static_range(1, len(strides)):
+        offset += place[i].to(tl.int64) * _unsigned(strides[i])
+    BITS: tl.constexpr = base.dtype.element_ty.primitive_bitwidth
+    BYTES: tl.constexpr = VECTOR * ((BITS + 7) // 8)
     ALIGNMENT: tl.constexpr = BYTES if BYTES < 16 else 16  # in Triton 3.4, min gives no constant
-    return tl.multiple_of(base + vectors * VECTOR, ALIGNMENT)[:, None]
+    return tl.multiple_of(base + offset * VECTOR, ALIGNMENT)[:, None]
 
 
 @triton.jit
@@ -101,18 +95,25 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr, GUARD: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def times(a: tl.tensor, b: tl.tensor, GUARD: tl.constexpr) -> tl.tensor:
-    """An fp32 product that is rounded before anything is added to it."""
-    return rounded(a * b, tl.float32, GUARD)
+def looked_up(table: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """A function of a 16-bit value, from a table of eager's results."""
+    index = x.to(table.dtype.element_ty).to(tl.uint16, bitcast=True).to(tl.int32)
+    return tl.load(table + index).to(tl.float32)
 
 
 @triton.jit
-def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load and widen: all arithmetic is fp32, as eager's is."""
-    return tl.load(pointers, mask).to(tl.float32)
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    """Eager's ``rsqrtf``: the hardware's, which flushes subnormals unless they are scaled up."""
+    tiny = tl.abs(x) < 1.1754943508222875e-38
+    root = libdevice.rsqrt(tl.where(tiny, x * 16777216.0, x))
+    return tl.where(tiny, root * 4096.0, root)
 
 
 @triton.jit
-def load_once(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load what is not needed again, so that the cache keeps the result for the next kernel."""
-    return tl.load(pointers, mask, eviction_policy="evict_first").to(tl.float32)
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)

@@ -1,68 +1,32 @@
-"""Starts kernels. This is the one place that reaches below Triton's ordinary launch."""
+"""Compiles and starts kernels.
+
+An ordinary Triton launch binds and hashes its arguments each time, which takes longer than the
+eager ops that it replaces. So a compiled kernel's own launcher is kept and called directly.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import hashlib
+import linecache
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Mapping
 from subprocess import CalledProcessError
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions import compat, locks
+from portable_fusions.compat import launching
 from portable_fusions.device import Device
 from portable_fusions.kernels import threads
-from portable_fusions.spec import Arguments, Call, Launch, Scalars, Tensors, ToolchainError
+from portable_fusions.spec import Launch, Pointer, ToolchainError
 
-Direct = Callable[[Iterable[int], Scalars], None]
-
-_address = torch.Tensor.data_ptr
-_HOMES_OF_THE_HASH = "triton.runtime.cache", "triton.compiler.compiler"  # the second in 3.4
 _C = "a C compiler (install gcc, or point CC at one)"
 _INTEL = (
     "a C++ compiler (install g++, or point CXX at one), Level Zero's headers "
     "(install libze-dev or level-zero-devel, or point ZE_PATH at them)"
 )
-_starting_triton = locks.new()
-
-
-class _Launchers:
-    """Up to Triton 3.6, launchers are C modules of one name, which Python loads into one object.
-
-    A thread can thus be handed another's. So any number may be built at once, to fill the cache on
-    disk, but one that will be used is loaded while no other is.
-    """
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._changed, self._builders = threading.Condition(), 0
-
-    def build(self, compiled: Any) -> None:
-        with self._changed:
-            self._builders += 1
-        try:
-            _driver().launcher_cls(compiled.src, compiled.metadata)
-        finally:
-            with self._changed:
-                self._builders -= 1
-                self._changed.notify_all()
-
-    def load(self, compiled: Any) -> Any:
-        if getattr(compiled, "module", None) is not None:  # loaded already
-            return compiled.run
-        with self._changed:
-            self._changed.wait_for(lambda: not self._builders)
-            return compiled.run  # reading it loads the kernel
-
-
-_launchers = _Launchers()
-locks.in_forked_child(_launchers.reset)
 
 
 def _remedy(*, is_intel: bool) -> str:
@@ -70,40 +34,15 @@ def _remedy(*, is_intel: bool) -> str:
     return f"Triton needs {tools}, Python's headers and a writable cache (set TRITON_CACHE_DIR)"
 
 
-def _driver() -> Any:
-    return importlib.import_module("triton.runtime").driver.active
-
-
-def _hash_triton() -> None:
-    """Triton's cache keys hold a hash of its own large library, which it makes on first need.
-
-    Threads that need it at once would each make it, and only after Triton has started.
-    """
-    for home in _HOMES_OF_THE_HASH:
-        with contextlib.suppress(Exception):
-            importlib.import_module(home).triton_key()
-            return
-
-
 def start_hashing() -> threading.Thread:
     """Begin the first step of any compile. It needs no device, and Triton must be imported."""
-    return threads.start(_hash_triton, _hash_triton)
-
-
-def _outline(source: Any) -> Any:
-    """As much of a compiled kernel as its launcher's code depends on. All pointers are alike."""
-    signature = {
-        each.name: "constexpr" if each.is_constexpr else each.annotation_type or "*i8"
-        for each in source.params
-    }
-    return SimpleNamespace(src=SimpleNamespace(signature=signature), metadata=None)
+    return threads.start(launching.hash_triton, launching.hash_triton)
 
 
 def check_toolchain(target: str) -> None:
     """Make sure that Triton can build here, and for this vendor: code for another can abort."""
     try:
-        with _starting_triton:  # which builds a C module
-            active = _driver().get_current_target().backend
+        active = launching.active_target()
     except Exception as error:
         remedy = _remedy(is_intel=target == "xpu")
         raise ToolchainError(f"Triton cannot start ({error}). {remedy}") from error
@@ -113,109 +52,130 @@ def check_toolchain(target: str) -> None:
         )
 
 
-class Runner:
-    """A launch bound to a device, and to the layout of its outputs.
+@functools.cache
+def start_toolchain(device: Device, target: str) -> None:
+    """Triton is slow to start and to make its first kernel, so let it do both meanwhile."""
+    source = "import triton\n@triton.jit\ndef empty(x):\n    pass\n"
+    launch = Launch(source, 1, (Pointer(None, 0, torch.int8),), (), {})
+    Binary(launch, device, target).compile_ahead()
 
-    An ordinary Triton launch binds and hashes its arguments each time, which takes longer than the
-    eager ops that it replaces. So the compiled kernel's own launcher is kept and called directly.
-    After the first launch that is ``direct(addresses, scalars)``, unless this Triton differs.
-    """
 
-    def __init__(self, launch: Launch, call: Call, device: Device) -> None:
-        self._launch = launch
-        self._device = device
-        self._allocate, *self._allocate_others = (
-            compat.allocator(out.shape, out.strides, out.dtype, device.handle) for out in call.outs
-        )
-        self._results = len(call.outs)
-        self._grid = (launch.programs, 1, 1)
-        self._fixed = (*launch.numbers, *launch.constants.values())
-        dtypes = tuple(view.dtype for view in call.inputs)
-        self._binary = (id(launch.source), device, dtypes, *launch.constants.values())
-        self.direct: Direct | None = None
-        self._is_first = True
+def function_of(launch: Launch) -> Any:
+    return _defined(launch.source) if isinstance(launch.source, str) else launch.source
 
-    def __call__(self, outs: Tensors | None, tensors: Tensors, scalars: Scalars) -> Any:
-        """Run the kernel into ``outs``, or into new tensors, on the device's current stream."""
-        if not self._device.is_current():
-            with self._device.entered():
-                return self(outs, tensors, scalars)
-        if self._launch.prepare is not None:
-            tensors, scalars = self._launch.prepare(tensors, scalars)
-        if outs is None:
-            outs = (self._allocate(),)
-            for allocate in self._allocate_others:
-                outs += (allocate(),)
-        tensors = outs + tensors
-        if self.direct is not None:
-            self.direct(map(_address, tensors), scalars)
-        elif self._is_first:
-            self._start_first(tensors, scalars)
-        else:
-            self._start_ordinarily(tensors, scalars)
-        return outs if self._results > 1 else outs[0]
 
-    def arguments(self, tensors: Tensors, scalars: Scalars) -> Arguments:
-        """What the kernel takes after its outputs, given what the op takes."""
-        prepare = self._launch.prepare
-        return (tensors, scalars) if prepare is None else prepare(tensors, scalars)
+@functools.cache
+def _defined(source: str) -> Any:
+    """The last thing that the text defines. Triton reads its source again, by its file's name."""
+    name = f"portable_fusions_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    namespace: dict[str, Any] = {"__name__": name}
+    exec(compile(source, name, "exec", dont_inherit=True), namespace)
+    return [*namespace.values()][-1]
 
-    def compile_ahead(self, target: str, stand_ins: Callable[[], Arguments]) -> None:
+
+def options_of(launch: Launch, target: str) -> dict[str, Any]:
+    return {**launch.options, **launching.keeping_subnormals(target)}
+
+
+def compiled(launch: Launch, target: str) -> Any:
+    """This needs no tensors: a binary depends on their dtypes alone."""
+    dtypes = [pointer.dtype for pointer in launch.pointers]
+    arguments = *dtypes, *launch.numbers, *launch.constants.values()
+    return function_of(launch).warmup(*arguments, grid=(1,), **options_of(launch, target))
+
+
+class Start(NamedTuple):
+    """A launch is ``call(stream, *handles, *addresses, *fixed)`` on the current device."""
+
+    call: Callable[..., None]
+    handles: tuple[Any, ...]
+    fixed: tuple[Any, ...]
+
+
+class Address:
+    """As much of a tensor as an ordinary launch reads."""
+
+    def __init__(self, address: int, dtype: torch.dtype) -> None:
+        self.data_ptr, self.dtype = lambda: address, dtype
+
+
+class Binary:
+    """The compiled code of a launch, on one device. Get it from :func:`binary`."""
+
+    def __init__(self, launch: Launch, device: Device, target: str) -> None:
+        self._launch, self._device, self._target = launch, device, target
+        self._function = function_of(launch)
+        self._direct: Callable[[int], Any] | None = None
+        self._has_run = False
+
+    @property
+    def is_direct(self) -> bool:
+        return self._direct is not None
+
+    def compile_ahead(self) -> None:
         """Fill Triton's cache in another thread. A failure is left for the first launch to meet."""
 
         def build_launcher() -> None:
             with contextlib.suppress(Exception):  # it wants the metadata once the module is built
-                _launchers.build(_outline(self._launch.source))
+                launching.launchers.build(launching.outline(self._function))
 
         def work() -> None:
             with contextlib.suppress(Exception), self._device.entered():
-                check_toolchain(target)
-                building = threads.start((self._binary, _outline), build_launcher)
+                check_toolchain(self._target)
+                building = threads.start((self, launching.outline), build_launcher)
                 hashing.join()
-                tensors, scalars = stand_ins()
-                outs = tensors[:1] * self._results
-                tensors, scalars = self.arguments(tensors, scalars)
-                compiled = self._compile(*outs, *tensors, *scalars)
+                made = compiled(self._launch, self._target)
                 building.join()
-                _launchers.build(compiled)  # in case the outline did not serve
+                launching.launchers.build(made)  # in case the outline did not serve
 
-        hashing = start_hashing()
-        threads.start(self._binary, work)
+        if not self._has_run:
+            hashing = start_hashing()
+            threads.start(self, work)
 
-    def _start_first(self, tensors: Tensors, scalars: Scalars) -> None:
-        threads.join(_hash_triton)
-        threads.join(self._binary)
+    def start_of(self, launch: Launch) -> Start:
+        """For a launch of this binary. Until the binary has run, it is slow."""
+        fixed = *launch.numbers, *launch.constants.values()
+        if self._direct is not None:
+            call, handles = self._direct(launch.programs)
+            return Start(call, handles, fixed)
+        slow = self._start_ordinarily if self._has_run else self._start_first
+        return Start(functools.partial(slow, launch), (), fixed)
+
+    def run(self, launch: Launch, addresses: Mapping[Hashable, int]) -> None:
+        call, handles, fixed = self.start_of(launch)
+        pointers = [addresses[each.buffer] + each.offset for each in launch.pointers]
+        call(self._device.raw_stream(), *handles, *pointers, *fixed)
+
+    def _start_first(self, launch: Launch, stream: int, *arguments: Any) -> None:
+        threads.join(launching.hash_triton)
+        threads.join(self)
+        check_toolchain(self._target)
         try:
             try:
-                direct = self._bind(self._compile(*tensors, *scalars))
-                direct(map(_address, tensors), scalars)
-                self.direct = direct
-            except (AttributeError, TypeError):  # the interpreter, or a Triton that differs
-                self._start_ordinarily(tensors, scalars)
+                direct = launching.direct_call(compiled(launch, self._target))
+                call, handles = direct(launch.programs)
+                call(stream, *handles, *arguments)
+                self._direct = direct
+            except (AttributeError, TypeError):  # a Triton that differs
+                self._start_ordinarily(launch, stream, *arguments)
         except Exception as error:
             is_missing = "C compiler" in str(error) or "C++ compiler" in str(error)
             if is_missing or isinstance(error, OSError | CalledProcessError):
                 remedy = _remedy(is_intel=self._device.vendor == "xpu")
                 raise ToolchainError(f"Triton cannot build a kernel ({error}). {remedy}") from error
             raise
-        self._is_first = False
+        self._has_run = True
 
-    def _compile(self, *arguments: Any) -> Any:
-        source, options = self._launch.source, self._launch.options
-        return source.warmup(*arguments, *self._fixed, grid=self._grid, **options)
+    def _start_ordinarily(self, launch: Launch, stream: int, *arguments: Any) -> None:
+        tensors = [Address(a, p.dtype) for a, p in zip(arguments, launch.pointers, strict=False)]
+        options = options_of(launch, self._target)
+        self._function[(launch.programs,)](*tensors, *arguments[len(tensors) :], **options)
 
-    def _bind(self, compiled: Any) -> Direct:
-        """Give the call that an ordinary launch ends in, the same from Triton 3.4 to 3.9."""
-        run = functools.partial(_launchers.load(compiled), *self._grid)
-        handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
-        stream, fixed = self._device.raw_stream, self._fixed
 
-        def direct(addresses: Iterable[int], scalars: Scalars) -> None:
-            run(stream(), *handles, *addresses, *scalars, *fixed)
+_binaries: dict[Hashable, Binary] = {}
 
-        direct.compiled = compiled  # type: ignore[attr-defined]  # or Triton may unload it
-        return direct
 
-    def _start_ordinarily(self, tensors: Tensors, scalars: Scalars) -> None:
-        launch = self._launch
-        launch.source[self._grid](*tensors, *scalars, *self._fixed, **launch.options)
+def binary(launch: Launch, device: Device, target: str) -> Binary:
+    key = device, launch.binary
+    return _binaries.get(key) or _binaries.setdefault(key, Binary(launch, device, target))

@@ -1,49 +1,36 @@
-"""Projections of one input in one launch, for the few rows of a decoding step."""
+"""Projections of one input in one launch, for the few rows of a decoding step.
+
+r() rounds to the result's dtype.
+"""
 
 import dataclasses
-import functools
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from portable_fusions.kernels import pointwise
-from portable_fusions.kernels.common import Tuning, as_int32, entry_point, rounded, seek
-from portable_fusions.kernels.pointwise import activated_times
-from portable_fusions.layout import WIDEST_ACCESS, as_rows, dense
-from portable_fusions.spec import (
-    HALF_DTYPES,
-    MOST_DECODED_ROWS,
-    Arguments,
-    Call,
-    Kernel,
-    Launch,
-    Scalars,
-    Tensors,
-    Unsupported,
-)
+from portable_fusions.kernels import sycl
+from portable_fusions.kernels.common import entry_point, rounded, seek
+from portable_fusions.kernels.tuning import Tuning
+from portable_fusions.layout import WIDEST_ACCESS, dense
+from portable_fusions.spec import Call, Launch, Unsupported, as_int32
 
 _FEWEST_SUMS = 64  # in a call, for a probe of its shape to tell one order from another
 _BLAS_STEP = 64  # cuBLAS ends a slice of K on a multiple of this
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """For a gated MLP's N ``up_to`` this: a program's ``columns``, and its ``step`` along K.
-
-    With ``overlap``, which needs sm90, it starts on its weights while the kernel before is ending.
-    """
-
-    up_to: float
-    columns: int
-    step: int
-    warps: int
-    stages: int
-    overlap: bool = False
+@triton.jit
+def activated(x: tl.tensor, ACT: tl.constexpr, SYCL: tl.constexpr) -> tl.tensor:
+    """SiLU, or the GELU with tanh."""
+    if ACT == "silu":
+        result = tl.div_rn(x, 1.0 + (sycl.exp(-x) if SYCL else libdevice.exp(-x)))
+    else:
+        inner = 0.7978845608028654 * tl.fma(0.044715, x * x * x, x)
+        result = 0.5 * x * (1.0 + (sycl.tanh(inner) if SYCL else libdevice.tanh(inner)))
+    return result
 
 
 @triton.jit
@@ -65,7 +52,7 @@ def multiplied(
     """
     VECTORS: tl.constexpr = WIDTH // VECTOR
     row = tl.arange(0, 16)
-    xs = seek(x, 0, VECTORS, (row, row, 0), VECTOR)
+    xs = seek(x, (VECTORS,), (row,), VECTOR)
 
     if OVERLAP:  # L2 is coherent, so the kernel before may still be writing what is prefetched
         lines = tl.minimum(tl.arange(0, 4) * 64, WIDTH - 1)[None, :]
@@ -101,7 +88,8 @@ def linear_glu(
     out: tl.tensor, x: tl.tensor, gate: tl.tensor, up: tl.tensor,
     rows: tl.int32, columns: tl.int32, out_row: tl.int32, span: tl.int32, up_start: tl.int32,
     WIDTH: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr, ACT: tl.constexpr,
+    VECTOR: tl.constexpr, BLOCK: tl.constexpr, GUARD: tl.constexpr,
+    ACT: tl.constexpr, SYCL: tl.constexpr,
 ) -> None:
     """r(r(activated(r(x @ gate.T))) * r(x @ up[up_start:].T))"""
     VECTORS: tl.constexpr = WIDTH // VECTOR
@@ -110,13 +98,14 @@ def linear_glu(
     column = tl.minimum(first + line // 2, columns - 1)
     weights = tl.where(
         (line % 2 == 0)[:, None],
-        seek(gate, 0, VECTORS, (line, column, 0), VECTOR),
-        seek(up, 0, VECTORS, (line, up_start + column, 0), VECTOR),
+        seek(gate, (VECTORS,), (column,), VECTOR),
+        seek(up, (VECTORS,), (up_start + column,), VECTOR),
     )
     weights = tl.multiple_of(weights, (2 * VECTOR, 2 * VECTOR))  # Triton 3.8 forgets it in a where
     total = multiplied(weights, x, rows, span, WIDTH, STEP, OVERLAP, VECTOR, GUARD)
     gates, ups = tl.split(tl.reshape(total, (16, BLOCK, 2)))
-    result = activated_times(gates, ups, out.dtype.element_ty, GUARD, ACT)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    result = rounded(rounded(activated(gates, ACT, SYCL), DTYPE, GUARD) * ups, DTYPE, GUARD)
     store_columns(out, result, first, rows, columns, out_row)
 
 
@@ -143,23 +132,16 @@ def linear_qkv(
     columns = pick(which, q_columns, k_columns, v_columns)
     span = pick(which, q_span, k_span, v_span)
     column = tl.minimum(first + tl.arange(0, 2 * BLOCK), columns - 1)
-    weights = seek(pick(which, q, k, v), 0, WIDTH // VECTOR, (column, column, 0), VECTOR)
+    weights = seek(pick(which, q, k, v), (WIDTH // VECTOR,), (column,), VECTOR)
     result = multiplied(weights, x, rows, span, WIDTH, STEP, OVERLAP, VECTOR, GUARD)
     out, out_row = pick(which, q_out, k_out, v_out), pick(which, q_row, k_row, v_row)
     store_columns(out, result, first, rows, columns, out_row)
 # fmt: on
 
 
-def _check_rows(call: Call) -> int:
-    rows = math.prod(call.out.shape[:-1])
-    if rows > MOST_DECODED_ROWS:
-        raise Unsupported(f"x has more than {MOST_DECODED_ROWS} rows")
-    return rows
-
-
-def _launch(source: Any, call: Call, tuning: Tuning, tilings: tuple[Tiling, ...]) -> Launch:
+def _launch(source: Any, call: Call, tuning: Tuning) -> Launch:
     """Its numbers are the rows, and then each result's columns, row stride and span."""
-    numbers, depth = [_check_rows(call)], call.inputs[0].shape[-1]
+    numbers, depth = [math.prod(call.outs[0].shape[:-1])], call.inputs[0].shape[-1]
     # The BLAS chooses its kernel by these too, and probes have no other layout.
     if any(view != dense(view.shape, view.dtype) for view in call.inputs):
         raise Unsupported(f"an operand is strided, or not aligned to {WIDEST_ACCESS} bytes")
@@ -168,61 +150,35 @@ def _launch(source: Any, call: Call, tuning: Tuning, tilings: tuple[Tiling, ...]
         raise Unsupported(f"fewer than {_FEWEST_SUMS} results cannot show how the BLAS sums")
     lines = 2 if source is linear_glu else 1  # of weights, to a column
     weight_rows = lines * sum(shape[-1] for shape in live)
-    tiling = next(each for each in tilings if weight_rows <= 2 * each.up_to)
+    tiling = next(each for each in tuning.tilings if weight_rows <= 2 * each.up_to)
     vector = math.gcd(depth, WIDEST_ACCESS // 2)
     for out, slices in itertools.zip_longest(call.outs, call.slices):
-        span, folded = -(-depth // (_BLAS_STEP * (slices or 1))), as_rows(out, (), depth=1)
-        numbers += out.shape[-1], folded.strides[0] * folded.vector, span * _BLAS_STEP // vector
+        span = -(-depth // (_BLAS_STEP * (slices or 1)))
+        numbers += out.shape[-1], out.shape[-1], span * _BLAS_STEP // vector
     options = {**tuning.options(tiling.warps), "num_stages": tiling.stages}
     return Launch(
         source,
         programs=sum(-(-lines * out.shape[-1] // (2 * tiling.columns)) for out in call.outs),
+        pointers=call.pointers(),
         numbers=as_int32(*numbers),
+        options=options | ({"launch_pdl": True} if tiling.overlap else {}),
         constants={
             **{"WIDTH": depth, "STEP": tiling.step, "OVERLAP": tiling.overlap},
-            **{**tuning.constants(vector), "BLOCK": tiling.columns},
+            **{"VECTOR": vector, "BLOCK": tiling.columns, "GUARD": tuning.guard},
         },
-        options=options | ({"launch_pdl": True} if tiling.overlap else {}),
-        facts=live,
     )
 
 
-def one_launch(op: str, tuning: Tuning, tilings: tuple[Tiling, ...], act: str) -> Kernel:
+def plan_gated(activation: str, library: str, call: Call, tuning: Tuning) -> Launch:
     """For two weights, or for one that holds the gate's rows and then the others."""
-
-    def plan(call: Call) -> Launch:
-        launch, is_packed = _launch(linear_glu, call, tuning, tilings), len(call.inputs) == 2
-        return dataclasses.replace(
-            launch,
-            numbers=(*launch.numbers, is_packed * call.out.shape[-1]),
-            constants={**launch.constants, "ACT": act},
-            prepare=_with_weight_twice if is_packed else None,
-        )
-
-    return Kernel(f"{op}.one_launch", plan, dtypes=HALF_DTYPES, multiplies=True)
+    launch, is_packed = _launch(linear_glu, call, tuning), len(call.inputs) == 2
+    return dataclasses.replace(
+        launch,
+        pointers=launch.pointers + launch.pointers[-1:] * is_packed,
+        numbers=(*launch.numbers, is_packed * call.outs[0].shape[-1]),
+        constants={**launch.constants, "ACT": activation, "SYCL": library == "sycl"},
+    )
 
 
-def three_products(op: str, tuning: Tuning, tilings: tuple[Tiling, ...]) -> Kernel:
-    plan = functools.partial(_launch, linear_qkv, tuning=tuning, tilings=tilings)
-    return Kernel(f"{op}.one_launch", plan, dtypes=HALF_DTYPES, multiplies=True)
-
-
-def _with_weight_twice(tensors: Tensors, scalars: Scalars) -> Arguments:
-    return (*tensors, tensors[1]), scalars
-
-
-def after_blas(op: str, source: Any, tuning: Tuning, act: str) -> Kernel:
-    """Eager's own projections, whatever their order, and then one kernel for the rest."""
-    plan_rest = pointwise.planner(source, tuning, ACT=act)
-
-    def prepare(tensors: Tensors, scalars: Scalars) -> Arguments:
-        x, *weights = tensors
-        return tuple([F.linear(x, weight).contiguous() for weight in weights]), scalars
-
-    def plan(call: Call) -> Launch:
-        _check_rows(call)
-        outer, dtype = call.out.shape[:-1], call.out.dtype
-        projected = tuple(dense((*outer, weight.shape[0]), dtype) for weight in call.inputs[1:])
-        return dataclasses.replace(plan_rest(Call(call.out, projected)), prepare=prepare)
-
-    return Kernel(f"{op}.after_blas", plan, dtypes=HALF_DTYPES)
+def plan_three(call: Call, tuning: Tuning) -> Launch:
+    return _launch(linear_qkv, call, tuning)

@@ -9,6 +9,7 @@ from portable_fusions.spec import Unsupported
 
 _ENDLESS = 2**62
 _CROWDED_THREADS = 128
+ANY_ROWS = range(1, _ENDLESS)
 
 
 def _floor_power_of_two(number: int) -> int:
@@ -32,21 +33,21 @@ class NormOrder:
     rounds_squares: bool = False  # before it adds them, where the others have an FMA
     swaps_across_waves: bool = False  # which of the two means' products the FMA takes
 
-    def threads_for(self, rows: int, width: int) -> tuple[int, tuple[range, ...]]:
-        """A row's threads and, if the row count matters, the counts that surely get as many."""
+    def threads_for(self, rows: int, width: int) -> tuple[int, range]:
+        """A row's threads, and the row counts that surely get as many."""
         threads, groups = self.threads, width // 4
         if self.fits_width:
             threads = max(self.lanes, min(threads, _floor_power_of_two(groups)))
         if self.crowded_above is None or threads <= _CROWDED_THREADS or groups > self.threads:
-            return threads, ()
+            return threads, ANY_ROWS
         # The device does not tell the exact limit, so near it each count is verified by itself.
         few, many = range(1, self.crowded_above // 2), range(2 * self.crowded_above, _ENDLESS)
         alike = few if rows in few else many if rows in many else range(rows, rows + 1)
-        return _CROWDED_THREADS if rows > self.crowded_above else threads, (alike,)
+        return _CROWDED_THREADS if rows > self.crowded_above else threads, alike
 
 
 class Tree(NamedTuple):
-    """One sum. ``threads`` stride over a row, in ``fours`` or by single elements.
+    """One sum. ``threads`` stride over a row, ``vector`` elements at a time.
 
     Each ``across`` of them add upper half to lower until ``paired`` are left, and those add
     neighbours. What is left of each ``across`` is halved in turn.
@@ -55,31 +56,33 @@ class Tree(NamedTuple):
     threads: int
     across: int
     paired: int = 1
-    fours: bool = True
+    vector: int = 1
 
 
 @dataclass(frozen=True)
-class MeanOrder:
-    """Eager's ``mean``. A block of ``threads`` takes several rows, so fewer rows get more each."""
+class SumOrder:
+    """Eager's ``sum`` and kin. A block of ``threads`` takes several rows, so fewer get more."""
 
     threads: int
     lanes: int
     name: str = ""
-    fours_from: int = 128  # the width
+    vectors_from: int = 128  # the width
     pairs_neighbours: bool = False  # within a wave, where the others go on halving
-    counts_elements: bool = False  # to shape the block, where the others count groups of four
+    counts_elements: bool = False  # to shape the block, where the others count vectors
     shares_from: int = 256  # elements to a thread, from where the whole block sums one row
     shared: Literal["across first", "down first", "neighbours", "never"] = "across first"
 
-    def tree(self, rows: int, width: int) -> tuple[Tree, range]:
+    def tree(self, rows: int, width: int, vector: int) -> tuple[Tree, range]:
         """The sum of these rows, and the row counts that get the same."""
         if self.counts_elements and width < self.lanes:
             raise Unsupported(f"width {width} is below {self.lanes}")
         settled, fewest = self.threads // self.lanes, _floor_power_of_two(rows)
         alike = range(settled, _ENDLESS) if rows >= settled else range(fewest, 2 * fewest)
 
-        fours = width >= self.fours_from
-        units = width // 4 if fours and not self.counts_elements else width
+        vector = vector if width >= self.vectors_from else 1
+        if width % vector:
+            raise Unsupported(f"width {width} is not a multiple of {vector}")
+        units = width if self.counts_elements else width // vector
         most_across = min(self.threads, _floor_power_of_two(units))
         down = min(fewest, self.threads // min(most_across, self.lanes))
         across = min(most_across, self.threads // down)
@@ -88,12 +91,13 @@ class MeanOrder:
         if is_long and self.shared != "never":
             threads = across * down
             across = across if self.shared == "across first" else threads
-            return Tree(threads, across, threads if self.shared == "neighbours" else paired), alike
-        if fours:  # threads beyond the row only add zeros
-            across = min(across, _floor_power_of_two(2 * width - 1) // 4)
+            paired = threads if self.shared == "neighbours" else paired
+            return Tree(threads, across, paired, vector), alike
+        if vector > 1:  # threads beyond the row only add zeros
+            across = min(across, _floor_power_of_two(2 * width - 1) // vector)
         elif width == 2 * self.lanes:  # adding two elements does what the first halving would
             across = width
-        return Tree(across, across, paired, fours), alike
+        return Tree(across, across, paired, vector), alike
 
 
 def factor_of_mean(rows: int, width: int) -> float:

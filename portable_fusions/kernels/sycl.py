@@ -1,4 +1,4 @@
-"""The SPIR-V built-ins behind Intel's eager ``exp`` and ``tanh``. Only its Triton can compile them.
+"""The SPIR-V built-ins behind Intel's eager functions. Only its Triton can compile them.
 
 Its ``libdevice`` has other functions under those names, with other bits.
 """
@@ -19,4 +19,9 @@ def _built_in(symbol: str) -> Any:
 
 
 exp = _built_in("_Z15__spirv_ocl_expf")
+log = _built_in("_Z15__spirv_ocl_logf")
+log1p = _built_in("_Z17__spirv_ocl_log1pf")
+sin = _built_in("_Z15__spirv_ocl_sinf")
+cos = _built_in("_Z15__spirv_ocl_cosf")
 tanh = _built_in("_Z16__spirv_ocl_tanhf")
+erf = _built_in("_Z15__spirv_ocl_erff")

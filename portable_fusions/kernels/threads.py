@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 
-from portable_fusions import locks
+from portable_fusions.compat import locks
 
 _threads: dict[Hashable, threading.Thread] = {}
 _lock = locks.new()

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from portable_fusions.kernels.rowwise import add_product, quarters
+from portable_fusions.kernels.sums import add_product
+from portable_fusions.kernels.tiles import quarters, steps_of
 
 
 @triton.jit
@@ -87,6 +88,7 @@ def moments(
 ) -> tl.tuple:
     """The row's mean and its sum of squared deviations, in every thread."""
     STEP: tl.constexpr = 4 * THREADS
+    tiles = steps_of(tiles, STEP)
     WHOLE: tl.constexpr = WIDTH // STEP
     mean = tl.zeros((tiles[0].shape[0], THREADS), tl.float32)
     m2 = tl.zeros(mean.shape, tl.float32)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import portable_fusions as pf
+from tests.support import checks
 from tests.support.programs import (
     FUSED,
     REPLAYED,
@@ -84,11 +85,11 @@ def thrice(forward, x, **attributes):
     ],
     ids=["parameter", "input", "custom op", "draw", "dropout"],
 )
-def test_an_effect_on_tensors_happens_once_and_is_fused(forward, x):
+def test_an_effect_on_tensors_happens_once_and_is_fused(forward, x, audited):
     def steps():
         return torch.nn.Parameter(x.new_zeros(()), requires_grad=False)
 
-    assert FUSED in assert_alike(thrice(forward, x, steps=steps))
+    assert FUSED in assert_alike(thrice(forward, x, steps=steps), audited)
 
 
 @pytest.mark.parametrize(
@@ -121,13 +122,13 @@ def test_an_effect_in_python_happens_once(forward, x, either):
     assert assert_alike(program, either)
 
 
-def test_an_expanded_input_is_left_as_it_is(x):
+def test_an_expanded_input_is_left_as_it_is(x, audited):
     def program(patch):
         model = patch(blocks(lambda m, x, row: glu(x) + row.add_(1)))
         rows = [x[0].clone() for _ in range(2)]
         return [model(row.expand(4, -1), row) for row in rows], rows
 
-    assert FUSED in assert_alike(program)
+    assert "a tensor that it writes overlaps another" in assert_alike(program, audited)
 
 
 def test_a_warning_is_given_on_every_call(x, either):
@@ -191,12 +192,12 @@ def test_a_warm_up_on_zeros_hides_nothing(forward, is_fused, x, either):
         (lambda x, y: x if y.is_contiguous() else y, "returns something other"),
     ],
 )
-def test_a_trace_that_parts_from_the_code_is_never_run(misled, because, x):
+def test_a_trace_that_parts_from_the_code_is_never_run(misled, because, x, audited):
     def program(patch):
         model = patch(blocks(lambda m, x: misled(glu(x), by_columns(x))))
         return model(x * 0), model(x)
 
-    ran = assert_alike(program)
+    ran = assert_alike(program, audited)
     assert because in ran
     assert FUSED not in ran
 
@@ -216,13 +217,13 @@ def unpacking(m, x):
         lambda m, x: torch.nn.functional.pad(glu(x), (1, 1)).T,
     ],
 )
-def test_a_call_that_dynamo_spells_another_way_is_still_fused(forward, x):
+def test_a_call_that_dynamo_spells_another_way_is_still_fused(forward, x, audited):
     def program(patch):
         model = patch(blocks(forward))
         with x.device:
             return [model(x[:, :width]) for width in (64, 64, 32, 16)]
 
-    ran = assert_alike(program)
+    ran = assert_alike(program, audited)
     assert FUSED in ran
     assert ": eager" not in ran
 
@@ -250,20 +251,20 @@ def test_a_function_that_the_user_compiled_stays_compiled(x, either):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32], ids=str)
-def test_the_first_call_keeps_the_fast_path_of_torchs_attention(x):
+def test_the_first_call_keeps_the_fast_path_of_torchs_attention(x, audited):
     def program(patch):
         layer = torch.nn.TransformerEncoderLayer(64, 2, batch_first=True).to(x).eval()
         model = patch(blocks(lambda m, x: m.layer(x), layer=layer))
         return [model(x[None]) for _ in range(2)]
 
-    assert "takes another path" in assert_alike(program)
+    assert "takes another path" in assert_alike(program, audited)
 
 
-def test_the_first_call_is_no_fallback_even_with_an_op_inside(x):
-    model = pf.patch(blocks(lambda m, x: pf.swiglu(x, x)))
-    with pf.mode("auto", strict=True):
+def test_the_first_call_is_no_fallback_even_with_an_op_inside(x, audited):
+    model = audited(blocks(lambda m, x: pf.swiglu(x, x)))
+    with pf.mode("auto", strict=True), checks.calls() as made:
         model(x), model(x)
-    assert [pf.report(model).to_dict()[key] for key in ("fused", "eager")] == [1, 0]
+    assert [kernel for kernel, _ in made] == ["silu_mul"]
 
 
 class Tally:

@@ -17,6 +17,7 @@ import torch._dynamo
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import portable_fusions as pf
+from tests.support.checks import calls, counts
 from tests.support.processes import python
 from tests.support.programs import (
     REPLAYED,
@@ -51,43 +52,46 @@ def beside(work):
     assert errors == []
 
 
-def long_block():
+def long_block(patch):
     def forward(m, x):
         for _ in range(10):
             x = glu(x)
         return x
 
-    return pf.patch(blocks(forward))
+    return patch(blocks(forward))
 
 
-def fused(model):
-    return pf.report(model).to_dict()["fused"]
+def fused(model, x):
+    """The launches of one more call."""
+    with calls() as made:
+        model(x)
+    return sum(bool(kernel) for kernel, _ in made)
 
 
-def test_other_threads_draw_as_if_nothing_was_traced(x):
+def test_other_threads_draw_as_if_nothing_was_traced(x, audited):
     def draw():
         return torch.randint(2**62, ()).item(), random.random()
 
-    model = long_block()
+    model = long_block(audited)
     torch.manual_seed(0), random.seed(0)
     with beside(draw) as draws:
         model(x), model(x)
     torch.manual_seed(0), random.seed(0)
     assert draws == [draw() for _ in draws] != []
-    assert fused(model)
+    assert fused(model, x)
 
 
 @pytest.mark.usefixtures("replaying")
-def test_other_threads_see_no_setting_change(x):
+def test_other_threads_see_no_setting_change(x, audited):
     def settings():
         limit, interval = torch._dynamo.config.recompile_limit, sys.getswitchinterval()
         return limit, interval, gc.isenabled(), torch.compiler.is_compiling()
 
-    before, block, step = settings(), long_block(), Decoding(with_graphs(llama(x.device)))
+    before, block, step = settings(), long_block(audited), Decoding(with_graphs(llama(x.device)))
     with beside(settings) as seen:
         block(x), block(x), step(), step()
     assert {*seen, settings()} == {before}
-    assert fused(block)
+    assert fused(block, x)
 
 
 @torch.library.custom_op("behaviour::meanwhile", mutates_args=())
@@ -103,13 +107,13 @@ def _(x):
     return torch.empty_like(x)
 
 
-def test_a_setting_that_is_made_during_a_trace_stays(x, request):
+def test_a_setting_that_is_made_during_a_trace_stays(x, audited, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    model = pf.patch(blocks(lambda m, x: glu(meanwhile(x))))
+    model = audited(blocks(lambda m, x: glu(meanwhile(x))))
     model(x)
     assert torch.are_deterministic_algorithms_enabled()
     model(x), model(x)
-    assert fused(model)
+    assert fused(model, x)
 
 
 @pytest.mark.gpu
@@ -128,14 +132,15 @@ def test_a_thread_samples_throughout_three_captures(device):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("kind", ["norm", "block"])
+@pytest.mark.parametrize("kind", ["norm", "block", "function"])
 def test_a_child_that_is_forked_beside_a_busy_thread_can_call(kind, x, request):
     if x.device.type != "cpu":
         pytest.skip("a forked child cannot use the GPU")
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     norm = torch.nn.RMSNorm(64, eps=1e-6).to(x).requires_grad_(False)
-    model = pf.patch(norm if kind == "norm" else blocks(lambda m, x: glu(x)))
+    block = blocks(lambda m, x: glu(x))
+    model = pf.fuse(glu) if kind == "function" else pf.patch(norm if kind == "norm" else block)
     model(x), model(x)
     sys.setswitchinterval(1e-5), torch.set_num_threads(1)
     with beside(lambda: [model(x), *(pf.explain(pf.swiglu, x, x) for _ in range(9))]):
@@ -183,17 +188,17 @@ def test_traces_go_with_their_model(x, request):
         return glu(x)
 
     before = graphs()
-    for undo in (pf.unpatch, id):
-        model = pf.patch(blocks(forward))
+    for patch, undo in [(pf.patch, pf.unpatch), (pf.patch, id), (pf.fuse, id)]:
+        model = patch(blocks(forward))
         model(x), model(x)
-        assert fused(model)
+        assert fused(model, x)
         undo(model)
     del model
     assert len(graphs()) == len(before)
 
 
-def test_a_stance_that_forbids_a_trace_raises_and_costs_nothing_later(x):
-    model = pf.patch(blocks(lambda m, x: glu(x)))
+def test_a_stance_that_forbids_a_trace_raises_and_costs_nothing_later(x, audited):
+    model, before = audited(blocks(lambda m, x: glu(x))), counts()
     model(x)
     with torch.compiler.set_stance("fail_on_recompile"):
         model(x)
@@ -203,11 +208,14 @@ def test_a_stance_that_forbids_a_trace_raises_and_costs_nothing_later(x):
         model(x[:3])
     with pf.mode("auto", strict=True):
         model(x[:3]), model(x[:2])
-    assert [pf.report(model).to_dict()[key] for key in ("fused", "eager")] == [2, 1]
+    assert {kernel: n for (_, kernel, _), n in (counts() - before).items()} == {
+        "silu_mul": 2,
+        None: 1,
+    }
 
 
-def test_other_backends_trace_as_dynamo_does(x):
-    pf.patch(blocks(lambda m, x: glu(x)))(x)
+def test_other_backends_trace_as_dynamo_does(x, audited):
+    audited(blocks(lambda m, x: glu(x)))(x)
     function = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
     assert torch.equal(function(x), x + 1)
 
@@ -219,4 +227,4 @@ def test_a_script_runs_on_the_simulated_gpu(tmp_path):
         "import sys, torch, portable_fusions as pf\n"
         "print(sys.argv[1:], pf.explain(pf.swiglu, *torch.ones(2, 4, 8)).kernel)"
     )
-    assert "['--size', '3'] swiglu" in python("-m", "tests.simulate", script, "--size", "3")
+    assert "['--size', '3'] silu_mul" in python("-m", "tests.simulate", script, "--size", "3")

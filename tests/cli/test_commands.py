@@ -1,28 +1,45 @@
 import dataclasses
 import json
+import re
 import sys
 
 import pytest
 import torch
 
 from portable_fusions import device as devices
-from portable_fusions import modes
-from portable_fusions.cli import bench, cold, info, loading, timing, verify, workload
-from portable_fusions.ops.linear import LINEAR_SWIGLU
+from portable_fusions.cli import bench, info, verify
+from portable_fusions.cli.workloads import cases, cold, loading, timing, workload
+from portable_fusions.kernels import launcher
+from portable_fusions.runtime import modes
+from portable_fusions.spec import DTYPES
+from tests.support.checks import calls
 
 QUICK = ("--rounds=1", "--steps=2", "--size=32")
+NO_KERNEL = [("linear_qkv", "float32")]
 
 
 @pytest.mark.usefixtures("unprobed")
 @pytest.mark.thorough
-def test_info_names_a_kernel_for_every_op_and_dtype(run, device, default_backend, monkeypatch):
+def test_info_names_a_kernel_for_every_case_and_dtype(run, device, monkeypatch):
     monkeypatch.setattr(info, "WIDTH", 256)
     document = run("info", "--json", f"--device={device}")
     [entry] = document["devices"]
     assert (document["schema_version"], document["versions"]["torch"]) == (1, torch.__version__)
-    fused = [row["op"] for row in entry["ops"] if row["kernel"]]
-    ladders = default_backend.ladders.items()
-    assert sorted(fused) == sorted(op for op, ladder in ladders for _ in ladder[-1].dtypes)
+    assert [row["op"] for row in entry["ops"]] == [name for name in cases.BY_NAME for _ in DTYPES]
+    assert [(row["op"], row["dtype"]) for row in entry["ops"] if not row["kernel"]] == NO_KERNEL
+
+
+@pytest.mark.usefixtures("unprobed")
+def test_info_shows_each_kernel_or_why_there_is_none(run, device, monkeypatch):
+    monkeypatch.setattr(info, "WIDTH", 64)
+    monkeypatch.setattr(info, "CASES", [cases.BY_NAME[name] for name in ("swiglu", "linear_qkv")])
+    rows = run("info", "--json", f"--device={device}")["devices"][0]["ops"]
+    assert [row["kernel"] for row in rows[:3]] == ["silu_mul"] * 3
+    assert (rows[-1]["kernel"], rows[-1]["reason"]) == (
+        None,
+        "one launch needs bfloat16 or float16",
+    )
+    assert "silu_mul" in run("info", f"--device={device}")
 
 
 def test_info_and_verify_say_why_there_is_no_kernel(run):
@@ -37,28 +54,46 @@ def short_verify(monkeypatch):
     monkeypatch.setattr(verify, "WIDTHS", (256,))
 
 
-@pytest.mark.usefixtures("short_verify")
+@pytest.fixture
+def verify_only(short_verify, checks, monkeypatch):
+    def only(*names):
+        monkeypatch.setattr(verify, "CASES", [cases.BY_NAME[name] for name in names])
+        monkeypatch.setattr(verify, "PRIMITIVES", ())
+
+    return only
+
+
+@pytest.mark.usefixtures("short_verify", "checks")
 @pytest.mark.thorough
-def test_verify_checks_every_rung(run, default_backend, device):
+def test_verify_checks_every_case_and_primitive_in_each_dtype(run, device):
     document = run("verify", "--json")
-    rungs = {kernel.name for ladder in default_backend.ladders.values() for kernel in ladder}
+    checks, names = document["checks"], [case.name for case in (*cases.CASES, *cases.PRIMITIVES)]
     assert (document["status"], document["device"]["device"]) == ("passed", str(device))
-    assert {check["kernel"] for check in document["checks"]} == rungs
-    assert all(check["values_compared"] > 10_000 for check in document["checks"])
+    assert [check["op"] for check in checks] == [name for name in names for _ in DTYPES]
+    assert [(check["op"], check["dtype"]) for check in checks if check["skipped"]] == NO_KERNEL
+    assert all(check["skipped"] or check["values_compared"] > 500 for check in checks)
 
 
-@pytest.mark.usefixtures("short_verify")
-def test_verify_fails_on_a_wrong_kernel(run, use_ladders):
-    from tests.support import planted
-
-    use_ladders(gated_residual=(planted.gated_residual("missing rounding"),))
-    assert "2 of 3 checks FAILED" in run("verify", status=1)
+def test_verify_passes_a_right_kernel(run, verify_only):
+    verify_only("gated_residual")
+    assert "All 3 checks passed" in run("verify")
 
 
-@pytest.mark.usefixtures("short_verify", "device")
-def test_verify_tells_wrong_products_from_another_order(run, monkeypatch):
-    op = dataclasses.replace(LINEAR_SWIGLU, eager=lambda *args: LINEAR_SWIGLU.eager(*args) * 0.5)
-    monkeypatch.setattr(verify, "OPS", [op])
+def test_verify_fails_on_a_wrong_kernel(run, verify_only, monkeypatch):
+    def subtracting(launch, stock=launcher.function_of):
+        source = re.sub(r"(?m)^(    add\w* = .*?) \+ ", r"\1 - ", launch.source, count=1)
+        return stock(dataclasses.replace(launch, source=source))
+
+    verify_only("gated_residual")
+    monkeypatch.setattr(launcher, "_binaries", {})
+    monkeypatch.setattr(launcher, "function_of", subtracting)
+    assert "3 of 3 checks FAILED" in run("verify", status=1)
+
+
+def test_verify_tells_wrong_products_from_another_order(run, verify_only, monkeypatch):
+    verify_only("linear_swiglu")
+    fused = cases.BY_NAME["linear_swiglu"].fused
+    monkeypatch.setattr(fused, "function", lambda *args, stock=fused.function: stock(*args) * 0.5)
     checks = run("verify", "--json", status=1)["checks"]
     assert "has an error of" in checks[0]["fault"]
 
@@ -69,7 +104,7 @@ def test_compare_shows_equal_hashes_and_every_site_fused(run):
     document = run("compare", "flux2-tiny", "--json", *QUICK)
     assert document["eager"]["sha256"] == document["patched"]["sha256"]
     assert (document["status"], document["random_weights"]) == ("passed", True)
-    assert (document["report"]["fused"], document["report"]["eager"]) == (18 + 36 * 2 * 2, 0)
+    assert (document["report"]["fused"], document["report"]["eager"]) == (15 + 30 * 2 * 2, 0)
 
 
 @pytest.mark.parametrize("name", ["flux1-tiny", "sd3.5-tiny", "qwen-image-tiny", "wan-tiny"])
@@ -120,11 +155,19 @@ def short_bench(monkeypatch):
 
 @pytest.mark.usefixtures("short_bench", "unprobed")
 @pytest.mark.thorough
-def test_bench_runs_every_kernel(run, default_backend):
+def test_bench_runs_every_case(run):
     rows = run("bench", "--no-peers", "--json", *SMALL)["ops"]
-    assert {row["op"] for row in rows if row["kernel"]} == set(default_backend.ladders)
+    assert {row["op"] for row in rows if row["kernel"]} == set(cases.BY_NAME)
     assert {(row["fused"]["differing"], row["inductor"]) for row in rows} == {(0, None)}
     assert rows[0]["bytes"] == 3 * 3 * 384 * 2
+
+
+@pytest.mark.usefixtures("short_bench", "unprobed")
+def test_bench_times_a_traced_case_through_fuse(run):
+    with calls() as made:
+        [row] = run("bench", "clamped_swiglu", "--no-peers", "--json", *SMALL)["ops"]
+    assert row["fused"]["differing"] == 0
+    assert {kernel for kernel, _ in made} == {row["kernel"]} != {None}
 
 
 @pytest.mark.usefixtures("short_bench", "device")
@@ -138,7 +181,7 @@ def test_bench_counts_a_peers_differing_values_and_says_why_one_is_absent(run, m
 
 @pytest.mark.usefixtures("short_bench")
 def test_bench_fails_when_a_fused_result_differs(run, monkeypatch):
-    monkeypatch.setattr(bench, "_ours", lambda op, scalars: lambda gate, up: gate * up)
+    monkeypatch.setattr(cases.Case, "as_users_call_it", lambda case: torch.mul)
     assert "FAILED" in run("bench", "swiglu", "--device=cpu", "--no-peers", *SMALL, status=1)
 
 

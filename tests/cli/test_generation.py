@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from portable_fusions import device as devices
-from portable_fusions.cli import generation, loading
+from portable_fusions.cli.workloads import generation, loading
 from tests.support import simulation
 from tests.support.processes import python
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from portable_fusions.cli import pipeline
-from portable_fusions.cli.workload import Job, Workload
+from portable_fusions.cli.workloads import pipeline
+from portable_fusions.cli.workloads.workload import Job, Workload
 
 QUICK = ("--size=32", "--blocks=1", "--steps=1", "--rounds=1")
 ON_CPU = ("--device=cpu", *QUICK)

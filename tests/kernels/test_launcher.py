@@ -1,4 +1,3 @@
-import contextlib
 import importlib
 import threading
 from unittest import mock
@@ -7,62 +6,61 @@ import pytest
 import torch
 
 import portable_fusions as pf
-from portable_fusions import dispatch, layout
+from portable_fusions.compat import launching
 from portable_fusions.kernels import launcher, threads
-from portable_fusions.kernels.launcher import Runner
-from portable_fusions.spec import Call, Launch
+from portable_fusions.kernels.launcher import Binary
+from portable_fusions.spec import Launch, Pointer
 from tests.support.checks import EAGER, OPS, arguments, assert_fused, assert_identical
 
 
-def run_twice(source, **device):
-    where = mock.Mock(raw_stream=lambda: 77, handle=torch.device("cpu"), **device)
-    out, x = torch.zeros(2), torch.zeros(2)
-    launch = Launch(source, 3, (5,), {"BLOCK": 8}, {"num_warps": 4})
-    runner = Runner(launch, Call(layout.view_of(out), ()), where)
+@pytest.fixture
+def toolchain(monkeypatch):
+    monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
+
+
+def run_twice(source):
+    pointers = Pointer("out", 0, torch.float32), Pointer("x", 8, torch.float16)
+    launch = Launch(source, 3, pointers, (0.5, 5), {"num_warps": 4}, {"BLOCK": 8})
+    binary = Binary(launch, mock.Mock(raw_stream=lambda: 77), "hip")
     for _ in range(2):
-        runner((out,), (x,), (0.5,))
-    return out, x
+        binary.run(launch, {"out": 1000, "x": 2000})
 
 
+def compile_ahead(source, **constants):
+    Binary(Launch(source, 1, (), (), {}, constants), mock.MagicMock(), "hip").compile_ahead()
+
+
+@pytest.mark.usefixtures("toolchain")
 def test_the_compiled_kernel_is_kept_and_given_pointers():
     source = mock.MagicMock()
-    out, x = run_twice(source)
+    run_twice(source)
     compiled = source.warmup.return_value
     handles = (3, 1, 1, 77, compiled.function, compiled.packed_metadata, None, None, None)
-    launch = mock.call(*handles, out.data_ptr(), x.data_ptr(), 0.5, 5, 8)
+    launch = mock.call(*handles, 1000, 2008, 0.5, 5, 8)
     assert source.warmup.call_count == 1
     assert compiled.run.call_args_list == [launch, launch]
 
 
+@pytest.mark.usefixtures("toolchain")
 def test_a_triton_that_differs_gets_the_ordinary_launch():
     source = mock.MagicMock()
     source.warmup.return_value.run.side_effect = TypeError
-    out, x = run_twice(source)
-    assert source[3, 1, 1].call_args_list == [mock.call(out, x, 0.5, 5, 8, num_warps=4)] * 2
+    run_twice(source)
+    launches = source[3,].call_args_list
+    assert launches == [mock.call(mock.ANY, mock.ANY, 0.5, 5, 8, num_warps=4)] * 2
+    pointers = [(each.data_ptr(), each.dtype) for each in launches[1].args[:2]]
+    assert pointers == [(1000, torch.float32), (2008, torch.float16)]
 
 
-def test_a_device_that_is_not_current_is_entered():
-    events, source = [], mock.MagicMock()
-    source.warmup.return_value.run.side_effect = lambda *a: events.append("launch")
-
-    @contextlib.contextmanager
-    def entered():
-        events.append("enter")
-        yield
-        events.append("leave")
-
-    run_twice(source, is_current=lambda: events[-1:] == ["enter"], entered=entered)
-    assert events == ["enter", "launch", "leave"] * 2
-
-
+@pytest.mark.usefixtures("toolchain")
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_launchers_are_built_side_by_side_and_none_is_loaded_meanwhile(is_loaded, monkeypatch):
     together, may_end = threading.Barrier(3, timeout=60), threading.Event()
     source = mock.MagicMock()
     source.warmup.return_value.module = object() if is_loaded else None
     driver = mock.Mock(launcher_cls=lambda *a: (together.wait(), may_end.wait(60)))
-    monkeypatch.setattr(launcher, "_driver", lambda: driver)
-    builders = [threading.Thread(target=launcher._launchers.build, args=[source]) for _ in range(2)]
+    monkeypatch.setattr(launching, "_driver", lambda: driver)
+    builders = [threading.Thread(target=launching.launchers.build, args=[source]) for _ in range(2)]
     user = threading.Thread(target=run_twice, args=[source])
     for thread in builders:
         thread.start()
@@ -79,15 +77,11 @@ def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatc
     threads.finish()
     events, has_started = [], threading.Event()
     monkeypatch.setattr(launcher, "check_toolchain", lambda target: has_started.set())
-    monkeypatch.setattr(launcher, "_hash_triton", lambda: events.append(has_started.wait(30)))
-    monkeypatch.setattr(launcher, "_driver", mock.Mock())
-    where, x = mock.MagicMock(handle=torch.device("cpu")), torch.zeros(2)
+    monkeypatch.setattr(launching, "hash_triton", lambda: events.append(has_started.wait(30)))
+    monkeypatch.setattr(launching, "_driver", mock.Mock())
     source = mock.Mock(warmup=lambda *a, **k: events.append("compile"))
     for block in (8, 16):
-        runner = Runner(
-            Launch(source, 1, (), {"BLOCK": block}, {}), Call(layout.view_of(x), ()), where
-        )
-        runner.compile_ahead("cuda", lambda: ((x,), ()))
+        compile_ahead(source, BLOCK=block)
     threads.finish()
     assert events == [True, "compile", "compile"]
 
@@ -95,13 +89,11 @@ def test_triton_is_hashed_once_while_it_starts_and_before_any_compile(monkeypatc
 def test_a_launcher_is_built_while_its_kernel_compiles(monkeypatch):
     together, met = threading.Barrier(2, timeout=30), []
     monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
-    monkeypatch.setattr(launcher, "_hash_triton", lambda: None)
+    monkeypatch.setattr(launching, "hash_triton", lambda: None)
     driver = mock.Mock(launcher_cls=lambda src, metadata: metadata or met.append(together.wait()))
-    monkeypatch.setattr(launcher, "_driver", lambda: driver)
+    monkeypatch.setattr(launching, "_driver", lambda: driver)
     source = mock.Mock(params=[], warmup=lambda *a, **k: met.append(together.wait()))
-    where, x = mock.MagicMock(handle=torch.device("cpu")), torch.zeros(2)
-    runner = Runner(Launch(source, 1, (), {}, {}), Call(layout.view_of(x), ()), where)
-    runner.compile_ahead("cuda", lambda: ((x,), ()))
+    compile_ahead(source)
     threads.finish()
     assert sorted(met) == [0, 1]
 
@@ -111,7 +103,7 @@ def test_a_launcher_is_built_while_its_kernel_compiles(monkeypatch):
 )
 def test_patching_a_block_on_a_gpu_begins_the_hash(kind, mode, hashes, device, monkeypatch):
     hash_triton = mock.Mock()
-    monkeypatch.setattr(launcher, "_hash_triton", hash_triton)
+    monkeypatch.setattr(launching, "hash_triton", hash_triton)
     model, weight = torch.nn.Sequential(torch.nn.ReLU()), mock.Mock(device=torch.device(kind))
     model._repeated_blocks, model[0].parameters = ["ReLU"], lambda: iter([weight])
     threads.finish()
@@ -123,16 +115,18 @@ def test_patching_a_block_on_a_gpu_begins_the_hash(kind, mode, hashes, device, m
 
 @pytest.mark.usefixtures("device")
 def test_triton_keeps_its_hash_where_it_is_looked_for():
-    homes = [importlib.import_module(home) for home in launcher._HOMES_OF_THE_HASH]
+    homes = [importlib.import_module(home) for home in launching._HOMES_OF_THE_HASH]
     assert any(hasattr(getattr(home, "triton_key", None), "cache_info") for home in homes)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
-def test_a_real_gpu_takes_the_direct_launch(op, randn):
-    assert_fused(op, *arguments(op, randn, 4, 512))
-    [[(_, plan)]] = dispatch._plans.values()
-    assert plan.runner.direct is not None
+def test_a_real_gpu_takes_the_direct_launch(op, monkeypatch, randn):
+    monkeypatch.setattr(launcher, "_binaries", {})
+    monkeypatch.delattr(Binary, "_start_ordinarily")
+    for _ in range(2):
+        assert_fused(op, *arguments(op, randn, 4, 512))
+    assert any(binary.is_direct for binary in launcher._binaries.values())
 
 
 @pytest.mark.gpu

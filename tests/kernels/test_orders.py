@@ -1,5 +1,6 @@
-"""The one-pass kernels equal each vendor's NumPy model, and CUDA's model equals real eager."""
+"""Generated reductions equal each vendor's NumPy model, and CUDA's model equals real eager."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -7,23 +8,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from portable_fusions import compat, layout
+from portable_fusions import compat
 from portable_fusions import device as devices
-from portable_fusions.kernels.launcher import Runner
-from portable_fusions.ops import layer_norm, rms_norm
-from portable_fusions.spec import Call
+from portable_fusions.compiler import grouping
+from portable_fusions.compiler.choosing import Choices
+from portable_fusions.compiler.kernel import Binding
+from portable_fusions.runtime.fused import Fused
+from portable_fusions.verify import gate
 from tests.support import registries
-from tests.support.checks import assert_same_bits
+from tests.support.checks import DTYPES, assert_same_bits, thorough
+from tests.support.eager import arithmetic as do
 from tests.support.eager.cuda import Cuda
 from tests.support.eager.rocm import Rocm
 from tests.support.eager.xpu import Xpu
+from tests.support.passes import needs_fused_rms_norm
 
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 from triton.language.extra import libdevice  # noqa: E402
-
-from portable_fusions.backends import ladders  # noqa: E402
 
 EPS = 1e-6
 HARDWARE = "the device's own reciprocal"
@@ -48,24 +51,37 @@ def reciprocal_of(device):
     return lambda counts: table.cpu().numpy()[counts.astype(int) - 1]
 
 
-def candidate(op, name, registry, device):
-    if device.type == "xpu" != registry["vendor"]:
+def only(kind, name, traits, device):
+    """That vendor's registry, with no other order of this kind than the named one."""
+    traits = {"release": (2, 14), **traits}
+    if device.type == "xpu" != traits["vendor"]:
         pytest.skip("Intel's compiler needs its own registry's guard")
-    profile = registries.profile(registry["vendor"], **{"release": (2, 14), **registry})
+    registry = registries.registry(traits["vendor"], **traits)
     if device.type == "cpu":
-        profile = registries.quickened(profile)
-    [kernel] = (k for k in ladders.build(profile)[op.name] if k.name == f"{op.name}.{name}")
-    return kernel
+        registry = registries.quickened(registry, block=256)
+    [order] = (each for each in getattr(registry, kind) if each.name == name)
+    return dataclasses.replace(registry, **{kind: (order,)})
 
 
-def recorded(kernel, tensors, columns):
-    """The fp32 statistics that the kernel finds for each row."""
-    x = tensors[0]
-    call = Call(layout.view_of(x), tuple(map(layout.view_of, tensors)))
-    statistics = x.new_zeros(len(x), columns)
-    launch = kernel.recording(kernel.plan(call), statistics)
-    Runner(launch, call, devices.of(x.device))(None, tensors, (EPS,))
-    return statistics
+def recorded(function, x, registry, columns=1, **choices):
+    """The fp32 statistics that the function's kernel finds for each row. No gate is asked."""
+    program = Fused("reduction", function).request((x,), ()).program()
+    [group] = grouping.stages_of(program, Choices(registry, **choices))
+    [[[kernel], _]] = group.jobs
+    binding = Binding(kernel.body.rows)
+    binding.statistics = "statistics"
+    memory = {0: x, "statistics": x.new_zeros(len(x), columns, dtype=torch.float32)}
+    memory |= {buffer: torch.empty_like(x) for buffer in group.allocated}
+    gate.run(devices.of(x.device), kernel.launch(binding), memory)
+    return memory["statistics"]
+
+
+def layer_norm(x):
+    return F.layer_norm(x, x.shape[-1:], eps=EPS)
+
+
+def rms_norm(x):
+    return F.rms_norm(x, x.shape[-1:], eps=EPS)
 
 
 def rstd(variance, device):
@@ -76,7 +92,7 @@ def rstd(variance, device):
 
 def case(registry, name, model, **changes):
     label = "-".join([*map(str, registry.values()), name, *map(str, changes.values())])
-    return pytest.param(registry, f"one_pass:{name}".rstrip(":"), model, changes, id=label)
+    return pytest.param(registry, name, model, changes, id=label)
 
 
 CUDA, CDNA, XPU = ({"vendor": vendor} for vendor in ("cuda", "rocm", "xpu"))
@@ -99,44 +115,41 @@ RDNA = {"vendor": "rocm", "architecture": "gfx1100"}
         case(SMALL_XPU, "hardware_rcp", Xpu, reciprocal=HARDWARE, hardware_threads=32),
     ],
 )
-def test_layer_norm(registry, name, model, changes, device, randn):
+@pytest.mark.parametrize("width", [1156, *thorough(188, 3072, 5248)])
+def test_layer_norm(registry, name, model, changes, width, device, randn):
     if "reciprocal" in changes:
         changes = {**changes, "reciprocal": reciprocal_of(device)}
-    kernel = candidate(layer_norm.LAYER_NORM_MODULATE, name, registry, device)
-    for width in (188, 1156, 3072, 5248):
-        x = randn(24, width) + 2
-        mean, variance = model(**changes).mean_and_variance(x.cpu().numpy())
-        found = recorded(kernel, (x, x, x), columns=2)
-        assert_same_bits(found[:, 0], torch.tensor(mean, device=device))
-        assert_same_bits(found[:, 1], rstd(variance, device))
+    x = randn(24, width) + 2
+    mean, variance = model(**changes).mean_and_variance(x.cpu().numpy())
+    found = recorded(layer_norm, x, only("layer_norms", name, registry, device), columns=2)
+    assert_same_bits(found[:, 0], torch.tensor(mean, device=device))
+    assert_same_bits(found[:, 1], rstd(variance, device))
 
 
+@needs_fused_rms_norm
 @pytest.mark.parametrize(
     ("registry", "name", "model", "changes"),
     [
         case(CUDA, "", Cuda),
-        case({**CUDA, "release": (2, 8)}, "", Cuda, version=(2, 8)),
         case(CDNA, "fma", Rocm, lanes=64),
         case(CDNA, "no_fma", Rocm, lanes=64, fused_squares=False),
         case(RDNA, "", Rocm, lanes=32),
         case(XPU, "", Xpu),
-        case({**XPU, "release": (2, 11)}, "", Xpu, version=(2, 11)),
+        case(SMALL_XPU, "", Xpu, hardware_threads=32),
     ],
 )
-def test_rms_norm(registry, name, model, changes, device, randn):
-    kernel = candidate(rms_norm.RMS_NORM, name, registry, device)
-    for width in (64, 96, 128, 256, 512):
-        x = randn(40, width) ** 3
-        expected = rstd(model(**changes).mean_of_squares(x.cpu().numpy()), device)
-        assert_same_bits(recorded(kernel, (x, x[0]), columns=1)[:, 0], expected)
+@pytest.mark.parametrize("width", [96, 512, 1156, *thorough(64, 128, 256, 516, 3072, 5248, 16384)])
+def test_rms_norm(registry, name, model, changes, width, device, randn):
+    x = randn(40, width) ** 3
+    found = recorded(rms_norm, x, only("rms_norms", name, registry, device))
+    assert_same_bits(found[:, 0], rstd(model(**changes).mean_of_squares(x.cpu().numpy()), device))
 
 
 # Each way for a block to divide its threads, on both sides of each limit.
-MEANS = [(1, 100), (16, 64), (16, 100), (2, 128), (33, 128), (1, 132), (9, 256), (5, 1152)]
-MEANS += [(17, 576), (1, 8192), (3, 8192), (16, 8188)]
-
-
-@pytest.mark.parametrize(
+SHAPES = [(1, 100), (16, 64), (16, 100), (2, 128), (33, 128), (1, 136), (9, 256), (5, 1152)]
+SHAPES += [(17, 576), (1, 8192), (3, 8192), (16, 8184)]
+SOME_SHAPES = [(16, 100), (33, 128), (5, 1152)]
+every_sum_order = pytest.mark.parametrize(
     ("registry", "name", "model", "changes"),
     [
         case(CUDA, "", Cuda),
@@ -144,6 +157,7 @@ MEANS += [(17, 576), (1, 8192), (3, 8192), (16, 8188)]
         case(CDNA, "", Rocm, lanes=64),
         case(RDNA, "", Rocm, lanes=32),
         case({**CDNA, "release": (2, 8)}, "down_first", Rocm, lanes=64, version=(2, 8)),
+        case({**CDNA, "release": (2, 10)}, "shared", Rocm, lanes=64, version=(2, 10)),
         case(
             {**RDNA, "release": (2, 10)},
             "unshared",
@@ -156,12 +170,80 @@ MEANS += [(17, 576), (1, 8192), (3, 8192), (16, 8188)]
         case({**XPU, "most_threads": 512}, "", Xpu, max_work_group=512),
     ],
 )
-def test_mean(registry, name, model, changes, device, randn):
-    kernel = candidate(rms_norm.LLAMA_RMS_NORM, name, registry, device)
-    for rows, width in MEANS:
-        for x in randn(-(-6 // rows), rows, width) ** 3:
-            expected = rstd(model(**changes).mean((x * x).cpu().numpy()), device)
-            assert_same_bits(recorded(kernel, (x, x[0]), columns=1)[:, 0], expected)
+LAST_MAXIMUM = do.Reducer(-np.inf, *[lambda a, b: np.where(np.isnan(a) | (a > b), a, b)] * 2)
+
+
+def vector_of(x):
+    return 8 if x.element_size() == 2 else 4
+
+
+# Each with what a model makes of fp32 rows, where a sum's thread takes that many at once.
+SUMS = {
+    "sum": (torch.sum, lambda model, rows, vector: model.reduce(rows, vector)),
+    "mean": (torch.mean, lambda model, rows, vector: model.reduce(rows, vector) * do.factor(rows)),
+    "vector_norm": (
+        torch.linalg.vector_norm,
+        lambda model, rows, vector: np.sqrt(model.reduce(rows, 4, do.SQUARES)),
+    ),
+}
+
+
+def batches(randn, shapes):
+    """At least six rows of each shape, of values whose sums must be rounded in any dtype."""
+    for rows, width in shapes:
+        yield from randn(-(-6 // rows), rows, width) ** 5 / 64
+
+
+def signed_zeros(randn, rows, width):
+    """The greatest of each row is a zero."""
+    x = randn(rows, width)
+    return torch.where(randn(rows, width) > 1, x * 0, -x.abs())
+
+
+@every_sum_order
+@pytest.mark.parametrize(
+    ("reduction", "dtype", "shapes"),
+    [
+        ("mean", torch.float32, SOME_SHAPES),
+        ("sum", torch.bfloat16, [(9, 256)]),
+        ("vector_norm", torch.float32, [(6, 576)]),
+        *thorough(
+            ("mean", torch.float32, [*SHAPES, (1, 132), (16, 8188)]),
+            ("mean", torch.bfloat16, SHAPES),
+            ("sum", torch.float16, SHAPES),
+            ("sum", torch.float32, SOME_SHAPES),
+            ("vector_norm", torch.float32, SHAPES),
+            ("vector_norm", torch.bfloat16, SOME_SHAPES),
+        ),
+    ],
+    ids=lambda value: str(len(value) if isinstance(value, list) else value),
+)
+def test_sums(registry, name, model, changes, reduction, shapes, device, randn):
+    (function, modelled), registry = SUMS[reduction], only("sums", name, registry, device)
+    for x in batches(randn, shapes):
+        expected = modelled(model(**changes), x.float().cpu().numpy(), vector_of(x))
+        found = recorded(functools.partial(function, dim=-1), x, registry)
+        assert_same_bits(found[:, 0], torch.tensor(expected, device=device))
+
+
+@every_sum_order
+@pytest.mark.parametrize(
+    ("keeps_last", "shapes"),
+    [(False, [(16, 100), (9, 1152)]), *thorough((False, SHAPES), (True, SHAPES))],
+    ids=["some", "first", "last"],
+)
+def test_which_zero_a_maximum_keeps(
+    registry, name, model, changes, keeps_last, shapes, device, randn
+):
+    def rejection(question):
+        return None if question[-1].keeps_last == keeps_last else "the other is wanted"
+
+    registry, how = only("sums", name, registry, device), LAST_MAXIMUM if keeps_last else do.MAXIMUM
+    for shape in shapes:
+        x = signed_zeros(randn, *shape)
+        expected = model(**changes).reduce(x.cpu().numpy(), 4, how)
+        found = recorded(lambda x: x.amax(-1), x, registry, rejection=rejection)
+        assert_same_bits(found[:, 0], torch.tensor(expected, device=device))
 
 
 @pytest.mark.gpu
@@ -178,3 +260,25 @@ def test_cudas_model_is_real_eager(width, device, randn):
         scale = rstd(model.mean_of_squares(x.cpu().numpy()), device)
         assert_same_bits(scale[:, None] * x, F.rms_norm(x, (width,), None, EPS))
         assert_same_bits(torch.tensor(model.mean(x.cpu().numpy())), x.mean(-1).cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("reduction", SUMS)
+def test_cudas_model_sums_as_real_eager(reduction, randn):
+    function, modelled = SUMS[reduction]
+    for x in batches(randn, SHAPES):
+        expected = modelled(Cuda(compat.RELEASE), x.float().cpu().numpy(), vector_of(x))
+        assert_same_bits(torch.tensor(expected).to(x.dtype), function(x, dim=-1).cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cuda_order")
+def test_real_eager_keeps_the_first_or_the_last_of_equal_maxima(randn):
+    batches = [signed_zeros(randn, *shape) for shape in SHAPES]
+    reduce = Cuda(compat.RELEASE).reduce
+    assert [x.amax(-1).signbit().tolist() for x in batches] in [
+        [np.signbit(reduce(x.cpu().numpy(), 4, how)).tolist() for x in batches]
+        for how in (do.MAXIMUM, LAST_MAXIMUM)
+    ]

@@ -1,17 +1,14 @@
 """A bad argument gets a clear error, and nothing is written."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import portable_fusions as pf
-from portable_fusions import dispatch
-from portable_fusions.ops.rope import COMPLEX_ROPE
+from portable_fusions.cli.workloads.cases import BY_NAME
 from tests.support.checks import OPS, assert_same_bits
 
-pytestmark = pytest.mark.parametrize("mode", ["auto", "off"])
+pytestmark = [pytest.mark.parametrize("mode", ["auto", "off"]), pytest.mark.usefixtures("unprobed")]
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +32,10 @@ def test_shapes_that_do_not_broadcast_get_eagers_error(randn):
 def test_fp32_pairs_that_are_not_aligned_get_eagers_error(stride, offset, randn):
     memory = randn(64).float()
     turns = torch.view_as_complex(randn(2, 8, 2).float())
-    # As if the signature were verified already, since verifying runs eager.
-    with (
-        mock.patch("portable_fusions.gate.admit"),
-        pytest.raises(RuntimeError, match="divisible by 2"),
-    ):
-        dispatch.run(COMPLEX_ROPE, (memory.as_strided((2, 16), (stride, 1), offset), turns))
+    rope = BY_NAME["complex_rope"].as_users_call_it()
+    rope(memory[:32].view(2, 16), turns)  # a kernel that is verified already must not take them
+    with pytest.raises(RuntimeError, match="divisible by 2"):
+        rope(memory.as_strided((2, 16), (stride, 1), offset), turns)
 
 
 def test_mixed_devices_get_eagers_error(randn):

@@ -13,13 +13,14 @@ from tests.support.checks import (
     assert_same_bits,
     thorough,
 )
+from tests.support.passes import assert_one_pass, assert_partly_fused, made_by
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 every_op = pytest.mark.parametrize("op", OPS)
 
 
 @every_op
-@every_dtype
+@pytest.mark.parametrize("dtype", [DTYPES[0], *thorough(*DTYPES[1:])], ids=str)
 def test_typical_call(op, randn):
     args = arguments(op, randn, 2, 19, 512)
     before = [arg.clone() for arg in args]
@@ -29,7 +30,8 @@ def test_typical_call(op, randn):
         assert_same_bits(arg, original)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("dtype", [DTYPES[0], *thorough(DTYPES[1])], ids=str)
+@pytest.mark.usefixtures("unprobed")
 def test_all_65536_gate_values(device, dtype, randn):
     gate = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).view(128, 512)
     for up in (torch.ones_like(gate), randn(128, 512)):
@@ -41,6 +43,7 @@ def test_all_65536_gate_values(device, dtype, randn):
 
 @every_op
 @every_dtype
+@pytest.mark.usefixtures("unprobed")
 def test_special_values(op, device, dtype):
     info = torch.finfo(dtype)
     edges = [0.0, info.tiny / 8, info.tiny, 1.0, 88.0, info.max, torch.inf, torch.nan]
@@ -55,6 +58,7 @@ def test_special_values(op, device, dtype):
 
 @every_dtype
 @pytest.mark.parametrize("eps", [1e-6, 1e-5, 0])
+@pytest.mark.usefixtures("unprobed")
 def test_layer_norm_of_awkward_rows(eps, dtype, randn):
     x = randn(12, 512)
     x[0], x[1], x[2] = 0.0, -0.0, 3.7
@@ -66,22 +70,22 @@ def test_layer_norm_of_awkward_rows(eps, dtype, randn):
 
 
 # 164 and 188 are counts whose reciprocal does not multiply back to one.
-@pytest.mark.parametrize("width", [36, 164, 3072, 6148, *thorough(4, 188, 516, 1152, 5248, 16384)])
+@pytest.mark.parametrize("width", [164, *thorough(4, 36, 188, 516, 1152, 3072, 5248, 6148, 16384)])
 @pytest.mark.usefixtures("cuda_order")
 def test_one_pass_takes_any_multiple_of_four(width, randn):
     x = randn(3, 5, width) + 2
     for modulation in [(3, 1, width), (3, 5, width), (1, 5, width), (width,)]:
         scale, shift = randn(*modulation), randn(*modulation)
-        assert_fused(pf.layer_norm_modulate, x, scale, shift, kernel="one_pass")
+        assert_one_pass(made_by(pf.layer_norm_modulate, x, scale, shift))
 
 
 @pytest.mark.parametrize(
-    ("width", "why"), [(1, "multiple of 4"), (4098, "multiple of 4"), (16388, "above 16384")]
+    ("width", "why"), [(1, "from 2"), (4098, "multiple of 4"), (16388, "to 16384")]
 )
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_other_widths_take_two_passes(width, why, randn):
     args = arguments(pf.layer_norm_modulate, randn, 2, 3, width)
-    assert why in assert_fused(pf.layer_norm_modulate, *args, kernel="two_pass")
+    assert_partly_fused(made_by(pf.layer_norm_modulate, *args), because=why)
 
 
 @every_op
@@ -92,6 +96,7 @@ def test_empty_input_launches_nothing(op, shape, randn):
 
 @every_op
 @pytest.mark.parametrize("shape", [(1,), (5, 1), (512,), (2, 3, 2, 7)])
+@pytest.mark.usefixtures("unprobed")
 def test_tiny_and_odd_shapes(op, shape, randn):
     assert_fused(op, *arguments(op, randn, *shape))
 
@@ -112,4 +117,4 @@ def test_4608_tokens(op, width, randn):
 def test_one_pass_in_fp32_over_many_widths(randn):
     for width in [*range(8, 1100, 148), 2432, 3840, 5248, 16380]:
         args = arguments(pf.layer_norm_modulate, randn, 2, 300, width)
-        assert_fused(pf.layer_norm_modulate, *args, kernel="one_pass")
+        assert_one_pass(made_by(pf.layer_norm_modulate, *args))

@@ -6,20 +6,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import portable_fusions as pf
-from portable_fusions import dispatch
-from portable_fusions.ops import OPS as ALL_OPS
+from portable_fusions.cli.workloads.cases import CASES
 from tests.support.checks import (
     EAGER,
     OPS,
     arguments,
-    assert_eager,
     assert_fused,
     assert_identical,
     assert_same_bits,
     calls,
+    run,
+    thorough,
 )
+from tests.support.passes import assert_all_fused, assert_one_pass, assert_partly_fused, made_by
 
-NAMES = [op.__name__ for op in OPS]
+# Those whose operands all broadcast to the first, and that no test of a public op covers here.
+BROADCASTING = [
+    case
+    for case in CASES
+    if not case.weights
+    and case.name not in [op.__name__ for op in OPS]
+    and case.name not in ("half_rope", "partial_half_rope", "append_keys_values")
+]
 every_op = pytest.mark.parametrize("op", OPS)
 LAYOUTS = {
     "column slice": lambda make, b, s, w: make(b, s, 3 * w)[..., w : 2 * w],
@@ -35,6 +43,7 @@ LAYOUTS = {
 @every_op
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.usefixtures("unprobed")
 def test_dense_rows_are_fused_whatever_the_outer_strides(op, layout, batch, randn):
     def make(*shape):
         return LAYOUTS[layout](randn, *shape)
@@ -42,35 +51,41 @@ def test_dense_rows_are_fused_whatever_the_outer_strides(op, layout, batch, rand
     assert_fused(op, *arguments(op, make, batch, 5, 512))
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_misaligned_x_is_left_to_eagers_own_reduction(randn):
     x = randn(4 * 512 + 1)[1:].view(4, 512)
-    why = assert_fused(pf.layer_norm_modulate, x, randn(512), randn(512), kernel="two_pass")
-    assert "does not start on a multiple of 4" in why
+    made = made_by(pf.layer_norm_modulate, x, randn(512), randn(512))
+    assert_partly_fused(made, because="does not start on a multiple of 4")
 
 
 @every_op
-def test_rows_that_are_not_dense_run_eager(op, randn):
-    args = arguments(op, lambda *shape: randn(*shape[::-1]).t(), 6, 64)
-    assert_eager(op, *args, because="rows are not dense")
+@pytest.mark.usefixtures("unprobed")
+def test_rows_that_are_not_dense_are_fused(op, randn):
+    assert_all_fused(made_by(op, *arguments(op, lambda *shape: randn(*shape[::-1]).t(), 6, 64)))
 
 
-def test_three_independent_outer_axes_are_never_flattened(randn):
-    assert_eager(pf.packed_swiglu, randn(4, 4, 4, 32)[::2, :3, :3], because="more than 2")
+@pytest.mark.usefixtures("unprobed")
+def test_three_independent_outer_axes_are_fused(randn):
+    assert_one_pass(made_by(pf.packed_swiglu, randn(4, 4, 4, 32)[::2, :3, :3]))
 
 
-def test_broadcasting_along_the_row_runs_eager(randn):
-    assert_eager(pf.gated_residual, randn(4, 64), randn(4, 1), randn(4, 64), because="broadcast")
+@pytest.mark.usefixtures("unprobed")
+def test_broadcasting_along_the_row_is_fused(randn):
+    assert_one_pass(made_by(pf.gated_residual, randn(4, 64), randn(4, 1), randn(4, 64)))
 
 
-def test_a_large_flat_call_of_odd_width_is_left_to_eager(randn):
-    assert_eager(pf.swiglu, randn(4096, 1023), randn(4096, 1023), because="eager is faster")
+@pytest.mark.parametrize("rows", [5, *thorough(4096)])
+@pytest.mark.usefixtures("unprobed")
+def test_a_flat_call_of_odd_width_is_fused(rows, randn):
+    assert_one_pass(made_by(pf.swiglu, randn(rows, 1023), randn(rows, 1023)))
 
 
+@pytest.mark.usefixtures("unprobed")
 def test_x_may_be_the_operand_that_broadcasts(randn):
     assert_fused(pf.layer_norm_modulate, randn(1, 5, 512), randn(3, 1, 512), randn(512))
 
 
+@pytest.mark.usefixtures("unprobed")
 def test_packed_swiglu_between_column_slices(randn):
     x, buffer = randn(2, 7, 448)[..., 192:], randn(2, 7, 256)
     expected = buffer.clone()
@@ -83,6 +98,7 @@ def test_packed_swiglu_between_column_slices(randn):
 
 
 @pytest.mark.parametrize("mode", ["auto", "off"])
+@pytest.mark.usefixtures("unprobed")
 def test_out_may_interleave_with_an_input(mode, randn):
     buffer = randn(5, 192)
     gate, up, out = buffer.chunk(3, -1)
@@ -121,13 +137,9 @@ def test_any_layout_equals_eager(op, randn):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "op",
-    [op for op in ALL_OPS if not (op.name in NAMES or op.uses_blas or op.own_shapes)],
-    ids=lambda op: op.name,
-)
-def test_any_layout_equals_eager_for_the_rewriters_ops(op, randn):
-    tensors, scalars = op.example(randn, 2, 128)
+@pytest.mark.parametrize("case", BROADCASTING, ids=lambda case: case.name)
+def test_any_layout_equals_eager_for_the_named_chains(case, randn):
+    tensors = case.example(randn, 2, 128)
 
     def operand(data, like, outer):
         shape = like.shape if like.ndim == 1 else (*outer, like.shape[-1])
@@ -140,9 +152,7 @@ def test_any_layout_equals_eager_for_the_rewriters_ops(op, randn):
     def check(data, outer):
         x = operand(data, tensors[0], outer)
         args = (x, *(operand(data, like, x.shape[:-1]) for like in tensors[1:]))
-        result = dispatch.run(op, args, scalars)
-        results = result if op.results > 1 else (result,)
-        for pair in zip(results, op.expected(args, scalars), strict=True):
+        for pair in zip(run(case, *args), case.expected(args), strict=True):
             assert_identical(*pair)
 
     with calls() as made:

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 from unittest import mock
 
@@ -8,11 +7,31 @@ import torch.nn.functional as F
 
 import portable_fusions as pf
 from portable_fusions import device as devices
-from portable_fusions import dispatch, products
-from portable_fusions.ops import linear
-from portable_fusions.products import measure_speedup
+from portable_fusions.cli.workloads.cases import BY_NAME
+from portable_fusions.regions import chains
+from portable_fusions.runtime import obstacles
+from portable_fusions.runtime.fused import Fused
+from portable_fusions.runtime.handwritten import Projections
+from portable_fusions.verify import products
+from portable_fusions.verify.products import measure_speedup
 from tests.support import simulation
-from tests.support.checks import assert_eager, assert_fused, assert_identical, calls
+from tests.support.checks import (
+    EAGER,
+    assert_eager,
+    assert_fused,
+    assert_identical,
+    calls,
+    run,
+    thorough,
+)
+from tests.support.passes import assert_partly_fused, made_by
+
+QKV = BY_NAME["linear_qkv"]
+
+
+def assert_after_blas(*args, because):
+    """The BLAS did the projections, and a kernel the rest."""
+    assert_partly_fused(made_by(pf.linear_swiglu, *args), because)
 
 
 @pytest.fixture
@@ -41,27 +60,30 @@ def unmatched(device, cuda_order, request):
     return 1, 72, 256
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("sizes", [(1, 128, 64), (5, 40, 328), (16, 1032, 512)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *thorough(torch.float16)], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"), [(1, 128, 64), *thorough((5, 40, 328), (16, 1032, 512))]
+)
 @pytest.mark.usefixtures("cuda_order")
-def test_takes_one_launch(sizes, operands):
-    assert_fused(pf.linear_swiglu, *operands(*sizes), kernel="one_launch")
+def test_takes_one_launch(rows, columns, depth, operands):
+    assert_fused(pf.linear_swiglu, *operands(rows, columns, depth), kernel="one_launch")
 
 
 def projected(*operands):
     with calls() as made:
-        results = dispatch.run(linear.LINEAR_QKV, operands)
+        results = run(QKV, *operands)
     for result, weight in zip(results, operands[1:], strict=True):
         assert_identical(result, F.linear(operands[0], weight))
     return made[0]
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_queries_keys_and_values_of_three_widths_take_one_launch(randn):
     weights = (randn(columns, 128) for columns in (200, 40, 72))
     assert projected(randn(2, 1, 128), *weights)[0] == "linear_qkv.one_launch"
 
 
+@pytest.mark.thorough
 def test_each_of_three_products_is_sliced_as_the_blas_slices_it(blas_span, randn):
     blas_span(lambda columns: 256 if columns > 32 else 128)
     kernel, reason = projected(randn(2, 256), randn(64, 256), *randn(2, 32, 256))
@@ -74,15 +96,17 @@ def test_three_products_in_an_unknown_order_run_eager_or_approximately(unmatched
     args = x, first, second, second[:64].clone()
     assert projected(*args) == (None, products.NO_MIRROR)
     with pf.mode("approximate"):
-        assert 0 < dispatch.choose(linear.LINEAR_QKV, args, (), None).decision.error < 2**-7
+        assert 0 < QKV.decision(args).error < 2**-7
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 7, 5), (2, 33, 130), (16, 9, 257)], ids=str)
+@pytest.mark.usefixtures("unprobed")
 def test_any_n_and_k(sizes, operands):
     assert_fused(pf.linear_swiglu, *operands(*sizes))
 
 
-@pytest.mark.parametrize("outer", [(), (1, 1), (4, 1), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize("outer", [(), (2, 2, 2), *thorough(((1, 1),), ((4, 1),))], ids=str)
+@pytest.mark.usefixtures("unprobed")
 def test_any_outer_axes(outer, operands, randn):
     assert_fused(pf.linear_swiglu, randn(*outer, 64), *operands(1, 128, 64)[1:])
 
@@ -110,21 +134,20 @@ def test_mirrors_a_blas_that_splits_k(span, slices, blas_span, operands):
 
 
 def test_an_unmatched_order_leaves_the_projections_to_the_blas(unmatched, operands):
-    reason = assert_fused(pf.linear_swiglu, *operands(*unmatched), kernel="after_blas")
-    assert "cannot mirror" in reason
+    assert_after_blas(*operands(*unmatched), because="cannot mirror")
 
 
 def test_a_few_results_do_not_pass_for_a_match(operands):
-    assert "cannot show" in assert_fused(
-        pf.linear_swiglu, *operands(1, 2, 384), kernel="after_blas"
-    )
+    assert_after_blas(*operands(1, 2, 384), because="cannot show")
 
 
+@pytest.mark.thorough
 def test_zero_weights_do_not_pass_for_a_match(unmatched, operands):
     x, gate, up = operands(*unmatched)
-    assert_fused(pf.linear_swiglu, x, gate * 0, up * 0, kernel="after_blas")
+    assert_after_blas(x, gate * 0, up * 0, because="cannot mirror")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_approximate_takes_another_order_within_its_bound(unmatched, operands, dtype):
     args = operands(*unmatched)
@@ -137,10 +160,10 @@ def test_approximate_takes_another_order_within_its_bound(unmatched, operands, d
     assert 0 < decision.error <= 2 * torch.finfo(dtype).eps
     assert decision.error in [call["error"] for call in pf.report().to_dict()["calls"]]
     assert f"approximate: error {decision.error:.1e} against fp64" in str(pf.report())
-    assert_fused(pf.linear_swiglu, *args, kernel="after_blas")
+    assert_after_blas(*args, because="cannot mirror")
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_approximate_stays_exact_where_it_can(operands):
     with pf.mode("approximate"):
         assert_fused(pf.linear_swiglu, *operands(2, 128, 64), kernel="one_launch")
@@ -149,33 +172,35 @@ def test_approximate_stays_exact_where_it_can(operands):
 
 @pytest.mark.usefixtures("cuda_order")
 def test_approximate_retires_a_kernel_beyond_the_bound(operands, checks):
-    op = dataclasses.replace(
-        linear.LINEAR_SWIGLU, eager=lambda *args: linear.LINEAR_SWIGLU.eager(*args) * 0.9375
-    )
+    other = Fused("other", lambda gate, up: F.silu(gate) * up * 0.9375, ["silu"])
+    op = Projections("linear_other", other, "silu")  # whose kernel knows nothing of the factor
     args = operands(2, 128, 64)
     with pf.mode("approximate"), pytest.warns(RuntimeWarning) as warned:
-        assert_identical(dispatch.run(op, args), op.eager(*args))
-    assert "one_launch is retired for bfloat16: it has an error of" in str(warned[0].message)
+        assert_identical(op(args), op.function(*args))
+    assert "one_launch is retired: it has an error of" in str(warned[0].message)
 
 
+@pytest.mark.thorough
 def test_a_call_site_follows_the_mode(unmatched, operands):
-    site, args = dispatch.call_site(linear.LINEAR_SWIGLU), operands(*unmatched)
-    for name, kernel in [("approximate", "one_launch"), ("auto", "after_blas")] * 2:
+    site, args = chains.LINEAR_SWIGLU.at_another_site(), operands(*unmatched)
+    for name in ["approximate", "approximate", "auto", "auto"] * 2:
         with pf.mode(name), calls() as made:
-            site(args, ())
-        assert made[0][0] == f"linear_swiglu.{kernel}"
+            site(args)
+        [(kernel, reason)] = made
+        assert kernel is not None, reason
+        assert (kernel == "linear_swiglu.one_launch") == (name == "approximate")
 
 
 @pytest.mark.parametrize("name", ["auto", "approximate"])
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_a_slower_kernel_is_refused_and_timed_once(name, operands, checks, monkeypatch):
     timed = []
     monkeypatch.setattr(products, "measure_speedup", lambda *args: timed.append(1) or 0.9)
     for _ in range(2):
-        dispatch._plans.clear()
+        obstacles.forget()
         with pf.mode(name):
-            reason = assert_fused(pf.linear_swiglu, *operands(2, 128, 64), kernel="after_blas")
-    assert ("0.90x eager's speed" in reason, len(timed)) == (True, 1)
+            assert_after_blas(*operands(2, 128, 64), because="0.90x eager's speed")
+    assert len(timed) == 1
 
 
 def test_the_speedup_leaves_out_the_gaps_between_eagers_kernels(monkeypatch):
@@ -186,7 +211,7 @@ def test_the_speedup_leaves_out_the_gaps_between_eagers_kernels(monkeypatch):
     assert measure_speedup(cpu, eager, fused) == pytest.approx(1.5)
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_a_device_that_gives_no_timing_is_asked_again(operands, checks, monkeypatch, device):
     args = operands(2, 64, 64)
     event = mock.Mock(elapsed_time=mock.Mock(side_effect=RuntimeError("PROFILING_INFO")))
@@ -195,10 +220,11 @@ def test_a_device_that_gives_no_timing_is_asked_again(operands, checks, monkeypa
         failing.setattr(products, "_CACHE_BYTES", 64)
         failing.setattr(products, "_ROUNDS", 1)
         failing.setattr(devices.Device, "record_event", lambda self: event)
-        assert "gave no timing (PROFILING_INFO)" in assert_fused(pf.linear_swiglu, *args)
+        assert_after_blas(*args, because="gave no timing (PROFILING_INFO)")
     assert_fused(pf.linear_swiglu, *args, kernel="one_launch")
 
 
+@pytest.mark.usefixtures("unprobed")
 def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatch):
     args = operands(2, 128, 64)
     with monkeypatch.context() as capturing:
@@ -209,7 +235,7 @@ def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatc
     assert_fused(pf.linear_swiglu, *args, kernel="one_launch")
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_another_row_count_or_blas_setting_is_verified_anew(operands, checks):
     for rows in (1, 1, 2):
         assert_fused(pf.linear_swiglu, *operands(rows, 128, 64))
@@ -229,18 +255,23 @@ def test_other_layouts_leave_the_projections_to_the_blas(operands, randn):
         (randn(129)[1:].view(2, 64), gate, up),
         (x, gate.T.contiguous().T, up),
     ]:
-        assert "strided, or not aligned" in assert_fused(pf.linear_swiglu, *args)
+        assert_after_blas(*args, because="strided, or not aligned")
 
 
-def test_other_inputs_run_eager(operands, device):
+@pytest.mark.usefixtures("unprobed")
+def test_other_inputs_leave_the_projections_to_the_blas(operands, device):
     x, gate, up = operands(17, 16, 32)
-    assert_eager(pf.linear_swiglu, x, gate, up, because="more than 16 rows")
+    assert_after_blas(x, gate, up, because="more than 16 rows")
+    assert_after_blas(x[:2], gate, up[:1], because="one shape")
+    assert_after_blas(x[:2].float(), gate.float(), up.float(), because="bfloat16 or float16")
+    with torch.autocast(device.type, torch.float16):
+        assert_after_blas(x[:2], gate, up, because="autocast")
+
+
+def test_empty_inputs_and_gradients_run_eager(operands):
+    x, gate, up = operands(2, 16, 32)
     assert_eager(pf.linear_swiglu, x[:0], gate, up, because="empty")
-    assert_eager(pf.linear_swiglu, x[:2], gate, up[:1], because="one shape")
-    assert_eager(pf.linear_swiglu, x[:2].float(), gate.float(), up.float(), because="float32")
-    assert_eager(pf.linear_swiglu, x[:2], gate.requires_grad_(), up, because="gradients")
-    with torch.autocast(device.type, torch.float16), torch.no_grad():
-        assert_eager(pf.linear_swiglu, x[:2], gate, up, because="autocast")
+    assert assert_eager(pf.linear_swiglu, x, gate.requires_grad_(), up, because="gradients").grad_fn
 
 
 def test_bad_arguments_get_eagers_errors(operands):
@@ -276,4 +307,4 @@ def test_a_replayed_chain_reads_what_the_kernel_before_it_wrote(operands, device
     for _ in range(10):
         x.copy_(x.roll(1))
         replay()
-        assert_identical(results[-1], chain(linear.LINEAR_SWIGLU.eager))
+        assert_identical(results[-1], chain(EAGER[pf.linear_swiglu]))

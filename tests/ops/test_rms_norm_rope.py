@@ -6,8 +6,16 @@ import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
 
 import portable_fusions as pf
-from portable_fusions.compat import HAS_FUSED_RMS_NORM
-from tests.support.checks import DTYPES, assert_identical, assert_same_bits, calls
+from portable_fusions import compat
+from tests.support.checks import DTYPES, assert_identical, assert_same_bits, calls, thorough
+from tests.support.passes import (
+    assert_all_fused,
+    assert_one_pass,
+    assert_partly_fused,
+    needs_fused_rms_norm,
+)
+
+pytestmark = pytest.mark.usefixtures("unprobed")
 
 
 def expected(x, weight, cos, sin, eps=1e-6):
@@ -29,43 +37,56 @@ def make(randn):
     return make
 
 
-def check(*args, rung=None, **options):
+def check(*args, **options):
+    """Returns the result, and the call that was counted."""
     with calls() as made:
         result = pf.rms_norm_rope(*args, **options)
     [(kernel, reason)] = made
     assert kernel is not None, reason
-    assert rung is None or kernel.endswith(rung), reason
     assert pf.explain(pf.rms_norm_rope, *args, **options).kernel == kernel
     options.pop("out", None)
     assert_same_bits(result, expected(*args, **options))
-    return result
+    return result, made
 
 
 @pytest.mark.usefixtures("cuda_order")
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("width", [4, 64, 96, 128, 256, 388, 512])
+@pytest.mark.parametrize("dtype", [DTYPES[0], *thorough(*DTYPES[1:])], ids=str)
+@pytest.mark.parametrize("width", [8, 96, 128, *thorough(64, 256, 388, 512)])
 def test_one_pass_for_any_head_count_and_either_kind_of_table(width, make, checks):
-    for heads, tables in [(1, ()), (3, (2,)), (24, ()), (38, (2,))]:
-        assert check(
-            *make(tokens=8, heads=heads, width=width, tables=tables), rung="one_pass"
-        ).is_contiguous()
-    assert len(checks) == 1
+    def check_one_pass(heads, tables):
+        result, made = check(*make(tokens=8, heads=heads, width=width, tables=tables))
+        assert_one_pass(made)
+        assert result.is_contiguous()
+
+    for heads, tables in [(1, ()), (3, ()), (3, (2,))]:  # each has another count of axes
+        check_one_pass(heads, tables)
+    checks.clear()
+    for heads, tables in [(24, ()), (38, (2,))]:
+        check_one_pass(heads, tables)
+    assert checks == []
+
+
+@pytest.mark.usefixtures("cuda_order")
+def test_a_head_of_two_pairs_is_fused_too(make):
+    assert_all_fused(check(*make(tokens=8, heads=3, width=4))[1])
 
 
 @pytest.mark.parametrize("width", [2, 66, 1026])
 def test_two_passes_where_eager_sums_otherwise(width, make):
-    check(*make(width=width), eps=1e-5, rung="two_pass")
+    _, made = check(*make(width=width), eps=1e-5)
+    if compat.RELEASE >= (2, 9) or width > 128:  # before that it is a mean, of any narrow row
+        assert_partly_fused(made, because="multiple of 4")
 
 
-@pytest.mark.skipif(not HAS_FUSED_RMS_NORM, reason="eager has no fused RMSNorm")
 @pytest.mark.usefixtures("cuda_order")
-def test_two_passes_where_a_thread_would_read_twice(make):
-    check(*make(width=1024), rung="two_pass")
+def test_one_pass_where_a_thread_reads_twice(make):
+    assert_one_pass(check(*make(width=1024))[1])
 
 
+@needs_fused_rms_norm
 def test_a_misaligned_weight_takes_two_passes(make, randn):
     x, _, cos, sin = make()
-    check(x, randn(129)[1:], cos, sin, rung="two_pass")
+    assert_partly_fused(check(x, randn(129)[1:], cos, sin)[1], because="start on a multiple of 4")
 
 
 def test_tables_in_the_dtype_of_x(make):
@@ -85,27 +106,25 @@ def test_out_is_a_slice_and_its_neighbours_stay(make, randn):
     joint = randn(2, 9, 3, 128)
     before = joint.clone()
     out = joint[:, 3:8]
-    assert check(*make(), out=out) is out
+    assert check(*make(), out=out)[0] is out
     for rows in (slice(0, 3), slice(8, 9)):
         assert_same_bits(joint[:, rows], before[:, rows])
 
 
 def test_no_weight_and_no_eps_run_eager(make):
     x, weight, cos, sin = make()
-    assert_identical(pf.rms_norm_rope(x, None, cos, sin), expected(x, None, cos, sin))
-    assert_identical(
-        pf.rms_norm_rope(x, weight, cos, sin, eps=None), expected(x, weight, cos, sin, None)
-    )
+    with calls() as made:
+        assert_identical(pf.rms_norm_rope(x, None, cos, sin), expected(x, None, cos, sin))
+        assert_identical(
+            pf.rms_norm_rope(x, weight, cos, sin, eps=None), expected(x, weight, cos, sin, None)
+        )
+    assert [kernel for kernel, _ in made] == [None, None]
 
 
-@pytest.mark.gpu
 def test_under_autocast(make, device):
     args = make()
     with torch.autocast(device.type, torch.bfloat16):
-        result = pf.rms_norm_rope(*args)
-        assert_identical(result, expected(*args))
-        is_fused = pf.explain(pf.rms_norm_rope, *args).kernel is not None
-    assert is_fused == (result.dtype == torch.bfloat16)
+        assert_identical(check(*args)[0], expected(*args))
 
 
 def test_under_torch_compile_it_is_its_expression(make):

@@ -1,4 +1,4 @@
-"""The rewriter changes no bit of random programs: chains and their near misses, with shared
+"""The backend changes no bit of random programs: models' chains and their near misses, with shared
 intermediates, views, scalars and in-place writes between their steps."""
 
 import os
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, note, seed
 from hypothesis import strategies as st
 
-from portable_fusions.rewrite.backend import compile_graph
+from portable_fusions.capture.backend import compile_graph
 from portable_fusions.spec import DTYPES
 from tests.support.checks import assert_identical
 from tests.support.tensors import usually, views

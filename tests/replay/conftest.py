@@ -1,6 +1,6 @@
 import pytest
 
-from portable_fusions.models.replay import code
+from portable_fusions.replay import code
 from tests.support.twins import CAPTURED, REPLAYED, Twins
 
 

@@ -15,9 +15,9 @@ import transformers
 import portable_fusions as pf
 from portable_fusions import cli
 from portable_fusions import device as devices
-from portable_fusions.cli import timing
-from portable_fusions.models.replay import decoder
-from portable_fusions.models.replay.capture import Capture
+from portable_fusions.cli.workloads import timing
+from portable_fusions.replay import decoder
+from portable_fusions.replay.capture import Capture
 from tests.support.checks import assert_identical, thorough
 from tests.support.twins import CAPTURED, REPLAYED, Twins
 

@@ -7,8 +7,8 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
 import portable_fusions as pf
-from portable_fusions import dispatch
-from portable_fusions.ops.append import APPEND
+from portable_fusions.regions.chains import APPEND, COPY
+from portable_fusions.runtime import obstacles
 from tests.support.checks import DTYPES, assert_identical, calls, counts, thorough
 from tests.support.twins import CAPTURED, REPLAYED
 
@@ -27,10 +27,12 @@ def test_the_kernel_takes_a_token_from_inside_a_packed_projection(shape, randn):
     batch, heads, _, width = shape
     new = randn(batch, 1, 3 * heads, width).transpose(1, 2).chunk(3, dim=1)[1:]
     operands = randn(*shape), randn(*shape), *new
+    expected = [torch.cat(pair, dim=-2) for pair in zip(operands[:2], new, strict=True)]
+    assert obstacles.present() is None
     with calls() as made:
-        for pair in zip(dispatch.run(APPEND, operands), APPEND.eager(*operands), strict=True):
+        for pair in zip(APPEND(operands), expected, strict=True):
             assert_identical(*pair)
-    assert made[0][0] == APPEND.name
+    assert [kernel for kernel, _ in made] == ["append_keys_values.one_launch"]
 
 
 def test_each_layer_takes_one_append_and_one_copy_at_any_length(build):
@@ -116,27 +118,27 @@ def test_stock_code_that_asks_for_more_state_is_called(build, monkeypatch):
 @pytest.mark.thorough
 @pytest.mark.parametrize("is_captured", [True, False])
 def test_with_no_memory_to_plan_an_append_the_cache_does_it(is_captured, build, monkeypatch):
-    twins, choose = build(), dispatch.choose
+    twins = build()
 
-    def short(op, *arguments):
-        if op is APPEND:
-            raise torch.OutOfMemoryError
-        return choose(op, *arguments)
+    def short(*arguments):
+        raise torch.OutOfMemoryError
 
     if is_captured:
         twins.check(steps=1)  # which plans for two and three tokens
-    monkeypatch.setattr(dispatch, "choose", short)
+    monkeypatch.setitem(vars(APPEND), "plan", short)
     twins.check(steps=1)
     assert launches(twins, steps=3) == [2 * is_captured, 3]
 
 
 @pytest.mark.thorough
-def test_without_the_kernels_the_report_says_so(build, use_ladders, default_backend):
-    use_ladders(**{**default_backend.ladders, APPEND.name: (), "copy": ()})
+def test_without_the_kernels_the_report_says_so(build, monkeypatch):
+    for fused in (APPEND, COPY):
+        monkeypatch.setitem(vars(fused), "new_plan", lambda request: request.eager("it is refused"))
     twins = build()
     twins.check(steps=1)
     assert launches(twins, steps=1) == [0, 0]
-    assert f"{APPEND.name}: " in str(pf.report(twins.model))
+    for name in (APPEND.name, COPY.name):
+        assert f"{name}: it is refused" in str(pf.report(twins.model))
 
 
 @pytest.mark.thorough

@@ -5,7 +5,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import portable_fusions as pf
-from portable_fusions.models.replay import joining
+from portable_fusions.replay import joining
 from tests.support.checks import counts, thorough
 from tests.support.twins import CAPTURED, REPLAYED
 

@@ -98,15 +98,16 @@ def a_block_that_communicates():
 
 
 def ranks_with_different_verdicts(pair, monkeypatch):
-    from portable_fusions import dispatch, gate
+    from portable_fusions.runtime import obstacles
+    from portable_fusions.verify import gate
 
-    def mismatch(trial):
+    def mismatch(pairs, what):
         raise gate.Mismatch("differs on this rank")
 
     if dist.get_rank() == 1:
         monkeypatch.setattr(gate, "_verdicts", {})
-        monkeypatch.setattr(gate, "check", mismatch)
-        dispatch.forget()
+        monkeypatch.setattr(gate, "compare", mismatch)
+        obstacles.forget()
     with warnings.catch_warnings(record=True):
         pair.check()
     assert pair.fused.total() == (9, 0)[dist.get_rank()]
@@ -119,7 +120,7 @@ def main():
     from portable_fusions import backends, device
 
     monkeypatch = pytest.MonkeyPatch()
-    monkeypatch.setattr(backends, "_found", {device.of(CPU): simulation.backend()})
+    monkeypatch.setattr(backends, "_found", {device.of(CPU): simulation.registry()})
     simulation.attach(monkeypatch)
     simulation.skip_probes(monkeypatch)
     monkeypatch.setattr(torch._C, "_get_accelerator", lambda *arguments: CPU)

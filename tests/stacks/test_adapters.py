@@ -7,6 +7,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 
 from tests.support.checks import assert_identical
+from tests.support.stacks import Decoder
 
 
 def add(name="default", **options):
@@ -30,17 +31,29 @@ def on_layers(method, *args):
     return change
 
 
+def check_adapted(pair):
+    """In a traced block, an adapter's own scaling and sum add kernels to the usual ones."""
+    if isinstance(pair, Decoder):
+        return pair.check_all_fused()
+    pair.check()
+    output = pair.check()
+    assert pair.reasons == []
+    assert pair.fused.total() > pair.all_sites
+    assert sum(count for name, count in pair.fused.items() if "norm" in name) >= 8
+    return output
+
+
 def test_added_disabled_and_merged(either, order):
     with torch.no_grad():
         bare = either.run(either.eager)
     order(either, add())
-    adapted = either.check_all_fused()
+    adapted = check_adapted(either)
     assert not torch.equal(adapted, bare)
 
     either.change(on_layers("enable_adapters", False))
     assert_identical(either.check_all_fused(), bare)
     either.change(on_layers("enable_adapters", True))
-    assert_identical(either.check_all_fused(), adapted)
+    assert_identical(check_adapted(either), adapted)
     either.change(on_layers("merge"))
     assert not torch.equal(either.check_all_fused(), bare)
 
@@ -51,7 +64,7 @@ def test_an_adapter_added_after_the_first_call_and_then_switched(either):
     outputs = [either.check_all_fused()]
     for change in (add(), add("other"), on_layers("set_adapter", ["default", "other"])):
         either.change(change)
-        outputs.append(either.check_all_fused())
+        outputs.append(check_adapted(either))
     assert not torch.equal(outputs[0], outputs[1])
     assert not torch.equal(outputs[2], outputs[3])
 
@@ -61,7 +74,7 @@ def test_fused_and_unloaded_by_diffusers(flux):
     flux.patch()
     bare = flux.check_all_fused()
     flux.change(add())
-    flux.check_all_fused()
+    check_adapted(flux)
     for change in (lambda model: model.fuse_lora(), lambda model: model.unload_lora()):
         flux.change(change)
         assert not torch.equal(flux.check_all_fused(), bare)
@@ -74,7 +87,7 @@ def test_any_number_of_scales_takes_few_traces(flux, traces):
     outputs = set()
     for step in range(5):
         flux.work.conditions["joint_attention_kwargs"] = {"scale": 0.3 + step / 8}
-        outputs.add(flux.check_all_fused().float().sum().item())
+        outputs.add(check_adapted(flux).float().sum().item())
     assert len(outputs) == 5
     assert len(traces) <= 4
 
@@ -92,7 +105,7 @@ def test_dora_keeps_at_least_the_leaves_fused_and_can_be_unloaded(flux):
     flux.patch()
     for _ in range(3):
         flux.check()
-    assert flux.fused.total() == (6 + 3 if flux.reasons else flux.all_sites)
+    assert flux.fused.total() == 6 + 3 if flux.reasons else flux.fused.total() > flux.all_sites
     assert all("tracing failed" in reason for reason in flux.reasons)
     flux.change(recurse_remove_peft_layers)
     flux.check_all_fused()

@@ -85,7 +85,7 @@ def test_a_norm_that_is_spelled_out_is_traced_alone(device, unprobed):
     pair.change(functools.partial(cast_layerwise, device=device))
     pair.patch()
     pair.check(), pair.check()
-    assert pair.fused == {"cast_rms_norm": 4}
+    assert pair.fused == {"pow_mean_add_rsqrt_mul": 4}
 
 
 @pytest.mark.parametrize("change", [offload_blocks, offload_leaves, offload_sequentially])
@@ -138,7 +138,7 @@ def test_a_cache_of_blocks_leaves_them_rewritten(cache, device, unprobed, order)
         pair.change(lambda model: model._reset_stateful_cache())
         pair.check(denoise(pair))
     assert pair.reasons == []
-    assert 0 < pair.fused["gelu_tanh"] < 4
+    assert 0 < pair.fused["gelu"] < 4
 
 
 @pytest.mark.parametrize("cache", ATTENTION_CACHES)
@@ -148,8 +148,8 @@ def test_a_cache_of_attention_leaves_that_rewritten_and_can_be_taken_off(cache, 
     flux.patch()
     flux.change(lambda model: model.enable_cache(ATTENTION_CACHES[cache]()))
     flux.check(denoise(flux))
-    assert flux.fused.keys() == {"rms_norm_rope", "packed_swiglu", "copy"}
-    assert 0 < flux.fused["copy"] < 4
+    assert flux.fused.keys() == {"rms_norm_neg_mul_add", "packed_swiglu", "silu_mul", "cat"}
+    assert 0 < flux.fused["silu_mul"] < 4
 
     counted = counts(flux.model)
     flux.change(lambda model: model.disable_cache())
@@ -163,7 +163,8 @@ def test_the_leaves_under_an_unknown_wrapper_are_fused(flux):
     attention.forward = functools.partial(attention.forward)
     flux.patch()
     flux.check(), flux.check()
-    assert (flux.fused["rms_norm"], flux.fused["packed_swiglu"]) == (2, 2 + 1)
+    assert (flux.fused["rms_norm"], flux.fused["packed_swiglu"]) == (2, 1)
+    assert flux.fused["silu_mul"] == 2  # the other block is still traced whole
 
 
 def test_a_pruned_norm_gets_its_pruned_weight(flux, order):
@@ -203,7 +204,8 @@ def test_every_hook_fires_once(flux):
     flux.check(), flux.check()
     assert sorted(map(id, fired)) == sorted(map(id, hooked * 2))
     assert [hook.calls for hook in hooks] == [2] * len(hooks)
-    assert (flux.fused["rms_norm_rope"], flux.fused["packed_swiglu"]) == (4 + 2, 1 + 1)
+    assert flux.fused["rms_norm_neg_mul_add"] == 2 + 1  # each has both queries and keys
+    assert (flux.fused["packed_swiglu"], flux.fused["silu_mul"]) == (1, 1)
 
 
 @pytest.mark.thorough

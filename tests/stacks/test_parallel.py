@@ -7,7 +7,7 @@ from tests.support.processes import python
 from tests.support.stacks import Decoder
 
 
-@pytest.mark.usefixtures("default_backend")
+@pytest.mark.usefixtures("default_registry")
 def test_each_rank_fuses_its_own_shard(tmp_path):
     if not torch.distributed.is_gloo_available():
         pytest.skip("needs gloo")

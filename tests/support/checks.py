@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import portable_fusions as pf
+from portable_fusions.runtime import obstacles
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 EAGER = {
@@ -19,6 +20,7 @@ EAGER = {
     ),
 }
 OPS = list(EAGER)  # those that take operands of any one shape
+KERNELS = dict(zip(OPS, ["silu_mul", "silu_mul", "mul_add", "layer_norm_add_mul"], strict=True))
 EAGER[pf.linear_swiglu] = lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
@@ -68,13 +70,20 @@ def calls():
         made += [key[1:]] * (count - before.get(key, 0))
 
 
+def run(case, *tensors):
+    """The results of one of the named cases, as a tuple even if there is one."""
+    assert obstacles.present() is None
+    results = case.fused(tensors, case.numbers)
+    return results if isinstance(results, tuple) else (results,)
+
+
 def assert_fused(op, *args, kernel=None, **kwargs):
     """The op equals its expression, and a kernel made it so."""
     with calls() as made:
         result = op(*args, **kwargs)
     [(ran, reason)] = made
     assert ran is not None, reason
-    assert kernel is None or any(n.endswith(kernel) for n in (ran, ran.partition(":")[0])), reason
+    assert kernel in (None, ran, ran.rpartition(".")[2]), (ran, reason)
     assert_identical(result, EAGER[op](*args, **kwargs))
     return reason
 

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import torch
 
-from portable_fusions import backends, compat, dispatch
+from portable_fusions import backends, compat
 from portable_fusions import device as devices
+from portable_fusions.runtime import obstacles
 
 PROPERTIES = {
     "cuda": {"major": 9, "minor": 0, "gcnArchName": "also declared for NVIDIA"},
@@ -42,10 +43,9 @@ class Machine:
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_device_module", lambda _: self.module)
             self.device = devices.Device(self.handle)
-        monkeypatch.setattr(devices, "_devices", {cpu: self.device})
-        for module, name in [(backends, "_found"), (dispatch, "_plans")]:
-            monkeypatch.setattr(module, name, {})
-        monkeypatch.setattr(dispatch, "era", object())
+        monkeypatch.setattr(devices, "_devices", {cpu: self.device, self.handle: self.device})
+        monkeypatch.setattr(backends, "_found", {})
+        monkeypatch.setattr(obstacles, "era", object())
 
     def _add_calls(self, vendor, can_capture):
         module, queue = self.module, "sycl_queue" if vendor == "xpu" else "cuda_stream"

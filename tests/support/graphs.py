@@ -1,5 +1,6 @@
 """Graphs for the simulated GPU. A replay repeats each op and launch on the very same memory."""
 
+import contextlib
 import functools
 import threading
 
@@ -7,7 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from portable_fusions import compat, graphs
+from portable_fusions import compat
+from portable_fusions.replay import pools
 
 _capturing = threading.local()
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -38,6 +40,14 @@ class Graph(TorchDispatchMode):
         for tensor in self.made:  # a real capture computes nothing
             tensor.untyped_storage().fill_(255)
 
+    @contextlib.contextmanager
+    def capturing(self):
+        self.capture_begin(None)
+        try:
+            yield
+        finally:
+            self.capture_end()
+
     def pool(self):
         return None
 
@@ -53,7 +63,7 @@ class Graph(TorchDispatchMode):
         result, given = run(), {t.untyped_storage().data_ptr() for t in tensors((args, kwargs))}
         made = [t for t in tensors(result) if t.untyped_storage().data_ptr() not in given]
         self.made += made
-        if op._schema.is_mutable:
+        if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             self.steps.append(run)
         elif made and ("empty" not in op.name() or torch.are_deterministic_algorithms_enabled()):
             self.steps.append(lambda: [*map(torch.Tensor.copy_, made, tensors(run()))])
@@ -73,7 +83,8 @@ def attach(monkeypatch):
         return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
     monkeypatch.setattr(GridExecutor, "__call__", record)
-    monkeypatch.setattr(graphs, "_pools", {})
+    monkeypatch.setattr(pools, "_pools", {})
+    monkeypatch.setattr(compat, "_tensor_guard", None)  # to which this capture is another context
     monkeypatch.setattr(compat, "allocator", allocator)
     monkeypatch.setattr(compat, "_dispatch_modes", lambda: modes() - bool(current()))
     monkeypatch.setattr(torch.cpu, "CPUGraph", Graph, raising=False)

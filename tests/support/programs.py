@@ -54,12 +54,12 @@ class Decoding:
         return self.model(self._token, past_key_values=self.cache).logits
 
 
-def compiled(model):
+def compiled(model, **options):
     """Under the compile backend, found as its entry point would find it."""
-    from portable_fusions.rewrite.backend import compile_graph
+    from portable_fusions.capture.backend import compile_graph
 
     torch.compiler.reset()
-    return torch.compile(model, backend=compile_graph)
+    return torch.compile(model, backend=compile_graph, **options)
 
 
 def with_graphs(model):

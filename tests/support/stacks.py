@@ -7,8 +7,8 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions import device as devices
-from portable_fusions.cli import loading
-from portable_fusions.cli.workload import Job, Workload
+from portable_fusions.cli.workloads import loading
+from portable_fusions.cli.workloads.workload import Job, Workload
 from tests.support.checks import assert_identical, counts
 
 
@@ -44,7 +44,7 @@ class Pair:
 
 
 class Denoiser(Pair):
-    all_sites = 12 + 6
+    all_sites = 10 + 5
 
     def __init__(self, device, name="flux2-tiny", blocks=1):
         job = Job(name, str(device), "bfloat16", seed=0, blocks=blocks, size=32)

@@ -4,8 +4,8 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions import device as devices
-from portable_fusions.cli import generation, loading
-from portable_fusions.models.replay.decoder import NAME
+from portable_fusions.cli.workloads import generation, loading
+from portable_fusions.replay.decoder import NAME
 from tests.support.checks import assert_identical, counts
 
 CAPTURED, REPLAYED = "graph_capture", "graph_replay"

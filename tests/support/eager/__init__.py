@@ -1,5 +1,6 @@
 """Each vendor's eager kernels in plain NumPy, written from its source and apart from our kernels.
 
 Methods take fp32 ``[rows, width]``, with a width that is a multiple of 4. ``mean_and_variance`` is
-LayerNorm's, ``mean_of_squares`` is ``F.rms_norm``'s, and ``mean`` takes widths up to 8,192.
+LayerNorm's, ``mean_of_squares`` is ``F.rms_norm``'s, and ``reduce`` is behind ``sum``, ``mean``,
+``amax`` and the vector norm. ``ops`` puts them in the place of the CPU's own kernels.
 """

@@ -1,5 +1,9 @@
 """What the models share."""
 
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 F32 = np.float32
@@ -27,10 +31,10 @@ def halves(values, join=np.add, until=1):
     return values
 
 
-def neighbours(values):
+def neighbours(values, join=np.add):
     """Sum the last axis as shuffles by 1, 2, 4 and so on do."""
     while values.shape[-1] > 1:
-        values = values[..., ::2] + values[..., 1::2]
+        values = join(values[..., ::2], values[..., 1::2])
     return values[..., 0]
 
 
@@ -73,17 +77,37 @@ def squares(rows, threads, add_product=fma):
     return totals
 
 
-def accumulated(rows, threads, vectorized):
-    """Each thread's sum. Its four accumulators take a slot of each vector, or elements in turn."""
-    steps = np.pad(rows, [(0, 0), (0, -rows.shape[1] % (4 * threads))])
-    totals = np.zeros((len(rows), 4 * threads), F32)
-    for values in steps.reshape(len(rows), -1, 4 * threads).swapaxes(0, 1):
-        totals += values
-    if vectorized:
-        a, b, c, d = totals.reshape(len(rows), threads, 4).transpose(2, 0, 1)
-    else:
-        a, b, c, d = totals.reshape(len(rows), 4, threads).swapaxes(0, 1)
-    return a + b + c + d
+class Reducer(NamedTuple):
+    """How an accumulator starts, takes in an element, and takes in another accumulator."""
+
+    start: float
+    push: Callable
+    join: Callable
+
+
+def _first_greatest(a, b):
+    return np.where(np.isnan(b) | (a < b), b, a)
+
+
+SUM = Reducer(0.0, np.add, np.add)
+SQUARES = Reducer(0.0, lambda total, x: fma(x, x, total), np.add)
+MAXIMUM = Reducer(-np.inf, _first_greatest, _first_greatest)
+
+
+def accumulated(rows, threads, vector, how):
+    """Each thread's result. Its accumulators take a slot of each vector, or elements in turn."""
+    slots = vector or 4
+    steps = np.pad(
+        rows, [(0, 0), (0, -rows.shape[1] % (slots * threads))], constant_values=how.start
+    )
+    totals = np.full((len(rows), slots * threads), how.start, F32)
+    for values in steps.reshape(len(rows), -1, slots * threads).swapaxes(0, 1):
+        totals = how.push(totals, values)
+    if vector:
+        return functools.reduce(
+            how.join, totals.reshape(len(rows), threads, slots).transpose(2, 0, 1)
+        )
+    return functools.reduce(how.join, totals.reshape(len(rows), slots, threads).swapaxes(0, 1))
 
 
 def factor(rows):

@@ -27,16 +27,19 @@ class Cuda:
         return do.lanes_then_waves(do.squares(rows, THREADS), LANES) / F32(rows.shape[1])
 
     def mean(self, rows):
+        return self.reduce(rows) * do.factor(rows)
+
+    def reduce(self, rows, vector=4, how=do.SUM):
         if self.version < (2, 10):  # the header's branches for ROCm changed nothing here
-            return Rocm(LANES, version=(2, 8)).mean(rows)
+            return Rocm(LANES, version=(2, 8)).reduce(rows, vector, how)
         count, width = rows.shape
-        x_limit = min(MEAN_THREADS, floor_power_of_two(width // 4 if width >= 128 else width))
+        x_limit = min(MEAN_THREADS, floor_power_of_two(width // vector if width >= 128 else width))
         block_y = min(floor_power_of_two(count), MEAN_THREADS // min(x_limit, LANES))
         block_x = min(x_limit, MEAN_THREADS // block_y)
         if -(-width // block_x) < min(16 * block_y, 256):
             block_y = 1  # each row of the block has a row of its own
-        totals = do.accumulated(rows, block_x * block_y, vectorized=width >= 128)
-        return do.lanes_then_waves(totals, block_x) * do.factor(rows)
+        totals = do.accumulated(rows, block_x * block_y, vector * (width >= 128), how)
+        return do.lanes_then_waves(totals, block_x, how.join)
 
 
 @np.errstate(all="ignore")

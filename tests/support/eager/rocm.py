@@ -42,16 +42,20 @@ class Rocm:
         return do.lanes_then_waves(totals, self.lanes) / F32(rows.shape[1])
 
     def mean(self, rows):
+        return self.reduce(rows) * do.factor(rows)
+
+    def reduce(self, rows, vector=4, how=do.SUM):
         count, width = rows.shape
         vectorized = width > 128 or (width == 128 and self.version >= (2, 9))
-        x_limit = min(MEAN_THREADS, floor_power_of_two(width // 4 if vectorized else width))
+        x_limit = min(MEAN_THREADS, floor_power_of_two(width // vector if vectorized else width))
         block_y = min(floor_power_of_two(count), MEAN_THREADS // min(x_limit, self.lanes))
         block_x = min(x_limit, MEAN_THREADS // block_y)
         never_shares = self.version <= (2, 10) and self.compute_units < 100
         if never_shares or -(-width // block_x) < min(16 * block_y, 256):
             block_y = 1  # each row of the block has a row of its own
-        block = do.accumulated(rows, block_x * block_y, vectorized).reshape(count, block_y, block_x)
+        block = do.accumulated(rows, block_x * block_y, vector * vectorized, how)
+        block = block.reshape(count, block_y, block_x)
         if self.version < (2, 10):  # the height folds first
-            block = do.halves(block.swapaxes(1, 2)).swapaxes(1, 2)
-        heights = do.neighbours(do.halves(block, until=self.lanes))
-        return do.halves(heights)[:, 0] * do.factor(rows)
+            block = do.halves(block.swapaxes(1, 2), how.join).swapaxes(1, 2)
+        heights = do.neighbours(do.halves(block, how.join, until=self.lanes), how.join)
+        return do.halves(heights, how.join)[:, 0]

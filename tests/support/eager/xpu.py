@@ -43,11 +43,16 @@ class Xpu:
         return do.lanes_then_waves(totals, LANES) / F32(rows.shape[1])
 
     def mean(self, rows):
+        return self.reduce(rows) * do.factor(rows)
+
+    def reduce(self, rows, vector=4, how=do.SUM):
         (count, width), limit = rows.shape, self.max_work_group
         height = min(floor_power_of_two(count), limit // min(floor_power_of_two(width), LANES))
         items = min(floor_power_of_two(width), limit // height)
         if items * height < LANES:
             items = LANES
         shared = -(-width // items) >= min(16 * height, 512)  # the whole group sums one row
-        totals = do.accumulated(rows, items * height if shared else items, vectorized=width > 128)
-        return do.neighbours(totals if shared else do.halves(totals, until=LANES)) * do.factor(rows)
+        totals = do.accumulated(
+            rows, items * height if shared else items, vector * (width > 128), how
+        )
+        return do.neighbours(totals if shared else do.halves(totals, how.join, LANES), how.join)

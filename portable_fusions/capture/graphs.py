@@ -1,0 +1,183 @@
+"""A graph that Dynamo traced, with its stretches handed to the compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from portable_fusions import layout
+from portable_fusions.capture import calls, stretches
+from portable_fusions.compat import aten, present_value, traced_value
+from portable_fusions.runtime import obstacles
+from portable_fusions.runtime.ledger import Outcome
+from portable_fusions.runtime.plans import Plan
+from portable_fusions.spec import Unsupported, first_line
+
+_RESHAPES_IN_PLACE = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
+    *("resize_", "resize_as_", "as_strided_", "set_"),
+}
+_ATTENTION_DEFAULTS = {
+    "attn_mask": None,
+    "dropout_p": 0.0,
+    "is_causal": False,
+    "scale": None,
+    "enable_gqa": False,
+}
+_PRODUCTS = F.linear, F.scaled_dot_product_attention
+
+
+class Compiled:
+    """``run`` takes the graph's inputs, where ``obstacles.present()`` finds none.
+
+    Raises :class:`Unsupported` for a graph that must run as it is.
+    """
+
+    def __init__(self, module: GraphModule, *, spares_lone_ops: bool = False) -> None:
+        _check(module.graph)
+        try:
+            self._graph = stretches.gathered(module.graph, spares_lone_ops=spares_lone_ops)
+            for node in self._graph.find_nodes(op="call_function", target=_PRODUCTS[1]):
+                _drop_defaults(node)
+            self._module = GraphModule(module, self._graph)
+            self._largest_unfused = _largest_chain(self._graph)
+        except Exception as error:  # such as a size that depends on data
+            raise Unsupported(
+                f"compiling failed ({type(error).__name__}: {first_line(error)})"
+            ) from None
+        self.run: Callable[..., Any] = self._module.forward
+        self._stretches = [node for node in self._graph.nodes if stretches.fused_of(node)]
+
+    @property
+    def has_stretches(self) -> bool:
+        return bool(self._stretches)
+
+    def outcome(self) -> Outcome:
+        """Of each stretch's latest plan."""
+        each = [node.meta["fused"].outcome for node in self._stretches]
+        chains, unmatched = (
+            sum(part, Counter[str]())
+            for part in ((o.chains for o in each), (o.unmatched for o in each))
+        )
+        return Outcome(chains, unmatched, self._largest_unfused)
+
+    def compile_ahead(self) -> None:
+        """Start on all its kernels side by side, before its first run needs them in turn.
+
+        This goes by the traced layouts, and only fills Triton's cache.
+        """
+        for node in self._stretches if not obstacles.present() else ():
+            with contextlib.suppress(RuntimeError):  # there is no room
+                tensors, others = map_arg(node.args, traced_value)
+                node.meta["fused"].expect(tuple(map(_blank, tensors)), tuple(map(_present, others)))
+
+    def plans(self, inputs: Sequence[Any]) -> list[Plan]:
+        """Those that a call would follow. No eager op is run: noise stands for its result."""
+        mode = aten.FakeTensorMode(allow_non_fake_inputs=True)
+        given = dict(zip(self._graph.find_nodes(op="placeholder"), inputs, strict=True))
+        values = {
+            node: mode.from_tensor(x) if torch.is_tensor(x) else x for node, x in given.items()
+        }
+        found = []
+        for node in self._graph.nodes:
+            if node in values or node.op == "output":
+                continue
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            if fused := stretches.fused_of(node):
+                tensors = tuple(
+                    given[each] if each in given else _noise(values[each]) for each in node.args[0]
+                )
+                found.append(fused.plan(tensors, args[1]))
+                with mode:
+                    values[node] = fused.function(*args[0], *args[1])
+            elif (
+                calls.name_of(node) == "item" and node.args[0] in given
+            ):  # a float that has changed
+                values[node] = given[node.args[0]].item()
+            else:
+                with mode:
+                    values[node] = getattr(torch.fx.Interpreter(self._module), node.op)(
+                        node.target, args, kwargs
+                    )
+        return found
+
+
+def _check(graph: Graph) -> None:
+    """The traced values, on which all else relies, would mislead in these cases."""
+    for node in graph.nodes:
+        home = str(getattr(node.target, "__module__", ""))
+        if "functorch" in home or "forward_ad" in home or "dual_level" in calls.name_of(node):
+            raise Unsupported("it uses torch.func or forward-mode autograd")
+        if node.op.startswith("call") and calls.name_of(node).split(".")[0] in _RESHAPES_IN_PLACE:
+            raise Unsupported("it changes a tensor's shape in place")
+
+
+def _drop_defaults(attention: Node) -> None:
+    """torch is slow to read keywords."""
+    given = {
+        **dict(zip(("query", "key", "value", *_ATTENTION_DEFAULTS), attention.args, strict=False)),
+        **attention.kwargs,
+    }
+    attention.args = tuple(given.pop(name) for name in ("query", "key", "value"))
+    attention.kwargs = {k: v for k, v in given.items() if v != _ATTENTION_DEFAULTS.get(k, ...)}
+
+
+def _present(value: Any) -> Any:
+    return (
+        torch.Size(map(present_value, value))
+        if isinstance(value, torch.Size)
+        else present_value(value)
+    )
+
+
+def _blank(traced: torch.Tensor) -> torch.Tensor:
+    shape, strides = ([*map(present_value, each)] for each in (traced.shape, traced.stride()))
+    skip = present_value(traced.storage_offset()) % layout.WIDEST_ACCESS
+    memory = torch.empty(
+        skip + layout.extent(shape, strides), dtype=traced.dtype, device=traced.device
+    )
+    return memory.as_strided(shape, strides, skip)
+
+
+def _noise(traced: torch.Tensor) -> torch.Tensor:
+    """Zeros for integers, which may be indices."""
+    tensor = _blank(traced)
+    memory = tensor.as_strided((layout.extent(tensor.shape, tensor.stride()),), (1,))
+    if memory.is_floating_point() or memory.is_complex():
+        memory.normal_(generator=torch.Generator(memory.device).manual_seed(0))
+    else:
+        memory.zero_()
+    return tensor
+
+
+def _largest_chain(graph: Graph) -> list[str]:
+    """The connected eager calls that write the most bytes, matrix products and attention aside."""
+    chains: dict[Node, list[Node]] = {}  # for a view, the chain that made its base
+    for node in graph.nodes:
+        is_stretch = stretches.fused_of(node) or any(map(stretches.fused_of, node.all_input_nodes))
+        if node.op.startswith("call") and not is_stretch and node.target not in _PRODUCTS:
+            met = {
+                id(chains[each]): chains[each] for each in node.all_input_nodes if each in chains
+            }
+            longest, *shorter = sorted(met.values(), key=len, reverse=True) or [[]]
+            joined = [node, *(each for chain in shorter for each in chain)]
+            longest += joined
+            chains.update(dict.fromkeys(joined, longest))
+    distinct = {id(chain): chain for chain in chains.values()}.values()
+    largest = max(distinct, key=lambda chain: sum(map(_written, chain)), default=[])
+    return [calls.name_of(node) for node in sorted(largest) if _written(node)]
+
+
+def _written(node: Node) -> int:
+    sizes = (
+        math.prod(map(present_value, t.shape)) * t.element_size() for t in calls.tensors_of(node)
+    )
+    return sum(sizes) if calls.returns_new_memory(node) else 0

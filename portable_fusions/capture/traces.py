@@ -1,0 +1,134 @@
+"""One trace of a function: its guards, its compiled graph, and whether it may run.
+
+Import it late, since it imports Dynamo.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from portable_fusions import backends, device
+from portable_fusions.capture import audit, trust
+from portable_fusions.capture.graphs import Compiled
+from portable_fusions.compat import dynamo, fidelity, traced_value
+from portable_fusions.runtime.plans import Plan
+from portable_fusions.spec import PLAIN, Unsupported, first_line
+
+# Given the traced graph and its inputs, in place of running it.
+_instead: ContextVar[Callable[[torch.fx.Graph, Sequence[Any]], Any] | None]
+_instead = ContextVar("portable_fusions.instead", default=None)
+
+
+class _Planned(Exception):
+    """Ends a call before its graph has run."""
+
+
+class Trace:
+    """Of ``function(*args, **kwargs)``. Raises :class:`Unsupported` if that has none.
+
+    ``fault`` is why the calls that ``fit`` it must run their own code. Otherwise they may ``run``
+    it, once it ``is_trusted``.
+    """
+
+    def __init__(self, shapes: dynamo.Shapes, *call: Any, is_block: bool) -> None:
+        self.compiled: Compiled | None = None
+        self.fault: str | None = "it makes no tensor"
+        self.is_trusted = False
+        self.devices: set[device.Device] = set()
+        try:
+            backend = fidelity.faithful(functools.partial(self._backend, is_block))
+            traced = dynamo.Translation(backend, shapes, *call)
+        except Exception as error:
+            raise Unsupported(_reason(error)) from None
+        self.fits, self.run, self.is_dead = traced.fits, traced.run, traced.is_dead
+
+    def _backend(
+        self, is_block: bool, module: torch.fx.GraphModule, inputs: Sequence[Any]
+    ) -> Callable[..., Any]:
+        graph, unwinding = module.graph, trust.secure(module.graph, minds_hooks=not is_block)
+        self.devices = device.of_tensors(inputs)
+        self.fault = fidelity.findings().effect or _subclass_in(inputs)
+        try:
+            if self.fault is None:
+                self.compiled = compiled = Compiled(module, spares_lone_ops=is_block)
+                self.fault = None if is_block or compiled.has_stretches else self._idle(graph)
+        except Unsupported as refusal:
+            self.fault = str(refusal)
+
+        def run(*inputs: Any) -> Any:
+            instead = _instead.get()
+            return instead(graph, inputs) if instead else compiled.run(*inputs)
+
+        return unwinding(run)
+
+    def _idle(self, graph: torch.fx.Graph) -> str:
+        """Why there is nothing to fuse."""
+        if reason := backends.refusal_of_all(self.devices):
+            return reason
+        if any(getattr(each, "grad_fn", None) for each in map(traced_value, graph.nodes)):
+            return "gradients are needed: call it under torch.no_grad()"
+        return "the compiler knows none of its ops"
+
+    def _run_instead(self, instead: Callable[..., Any], *call: Any) -> Any:
+        token = _instead.set(instead)
+        try:
+            return self.run(*call)
+        finally:
+            _instead.reset(token)
+
+    def check(self, notes: audit.Notes, *call: Any) -> None:
+        """Trust it or give it a fault, going by the notes of a call that fits."""
+        walk = audit.Walk(notes)
+        try:
+            walk.end(
+                self._run_instead(functools.partial(walk.through, skipped=fidelity.SWITCHES), *call)
+            )
+            self.is_trusted = True
+        except Unsupported as difference:
+            self.fault = str(difference)
+        except Exception as error:  # such as a value that it reads from a tensor
+            self.fault = (
+                f"its trace cannot be checked ({type(error).__name__}: {first_line(error)})"
+            )
+
+    def plans(self, *call: Any) -> list[Plan]:
+        """Those that a call that fits would follow. Nothing of the function's own is run."""
+        if self.fault or self.compiled is None:
+            raise Unsupported(self.fault)
+        compiled, found = self.compiled, []
+
+        def plan(graph: torch.fx.Graph, inputs: Sequence[Any]) -> None:
+            found.extend(compiled.plans(inputs))
+            raise _Planned
+
+        try:
+            self._run_instead(plan, *call)
+        except _Planned:
+            return found
+        except Exception as error:
+            reason = "only a call can tell, as when it reads a tensor's value"
+            raise Unsupported(f"{reason} ({first_line(error)})") from None
+        raise Unsupported("it makes no tensor")
+
+
+def _reason(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, fidelity.Refusal):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, fidelity.Refusal):
+        return cause.reason
+    return f"tracing failed ({type(error).__name__}: {first_line(error)})"
+
+
+def _subclass_in(inputs: Sequence[Any]) -> str | None:
+    """A quantized weight passes, like any other whose ops stay within this process."""
+    for each in inputs:
+        is_weight = isinstance(each, torch.nn.Parameter) and not hasattr(each, "device_mesh")
+        if isinstance(each, torch.Tensor) and type(each) not in PLAIN and not is_weight:
+            return "it uses a tensor subclass"
+    return None

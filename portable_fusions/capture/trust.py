@@ -1,0 +1,108 @@
+"""What a graph needs beyond Dynamo's own work, before it can stand for the code that was traced.
+
+Import it late, since it imports Dynamo.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from portable_fusions.capture import watching
+from portable_fusions.compat import fidelity, guarding, namespaces
+
+_AUTOCAST_DEVICES = "cpu", "cuda", "xpu"
+
+
+def secure(
+    graph: torch.fx.Graph, *, minds_hooks: bool
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """From a backend: add the guards that Dynamo omits.
+
+    Returns a decorator for what runs the graph, which leaves its ``with`` blocks on an error.
+    """
+    contexts = fidelity.findings().contexts
+    backends = fidelity.attention_backends() if "attention" in contexts else None
+    called = [node.target for node in graph.nodes if node.op == "call_function"]
+
+    def guard(values: list[Any], followed: list[types.CodeType]) -> list[Callable[[], bool]]:
+        watch = _watch(values, followed, called)
+        tests = [watch.holds]
+        if backends is not None:  # the graph goes back to these when it leaves the block
+            tests.append(lambda: fidelity.attention_backends() == backends)
+        names = {name for code in followed for name in code.co_names}
+        if names & {"environ", "getenv"} or any(v is os.environ or v is os.getenv for v in values):
+            variables, known = vars(os.environ)["_data"], dict(vars(os.environ)["_data"])
+            tests.append(lambda: variables == known)
+        return tests
+
+    guarding.add_guards(guard, minds_hooks=minds_hooks)
+    return _unwinding(contexts, backends) if contexts else lambda run: run
+
+
+def _watch(values: list[Any], followed: list[types.CodeType], called: list[Any]) -> watching.Watch:
+    """Dynamo takes classes, torch's own functions and most of what those call to be constant."""
+    watch, codes = watching.Watch(only_code=True), set(followed)
+    names = {name for code in codes for name in watching.attribute_names(code)}
+    names.update(watching.MODULE_PROTOCOL, ["forward"])
+    kinds = {each if isinstance(each, type) else type(each) for each in values}
+    members = [each for kind in kinds for name in names for each in watch.members(kind, name)]
+    ahead = [function for each in members for function in watching.functions_in(each)]
+    ahead = [each for each in ahead if getattr(each, "__code__", None) in codes] + called
+    ahead += [each for each in values if namespaces.home_of(each) == "torch"]
+    seen = set()
+    while ahead:
+        function = ahead.pop()
+        if isinstance(function, types.FunctionType) and function not in seen:
+            seen.add(function)
+            named = watch.named_by(function)
+            ahead += [each for each in named if getattr(each, "__code__", None) in codes]
+    return watch
+
+
+def _unwinding(contexts: set[str], backends: Any) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def restored_on_error() -> Iterator[None]:
+        grad, autocast = torch.is_grad_enabled(), _Autocast() if "autocast" in contexts else None
+        try:
+            yield
+        except BaseException:
+            if "grad" in contexts:
+                torch.set_grad_enabled(grad)
+            if autocast:
+                autocast.restore()
+            if backends is not None:
+                fidelity.set_attention_backends(backends)
+            raise
+
+    return restored_on_error()
+
+
+class _Autocast:
+    """This thread's autocast as it is now."""
+
+    def __init__(self) -> None:
+        self._depth, self._caches = _autocast_depth(), torch.is_autocast_cache_enabled()
+        self._devices = {
+            each: (torch.is_autocast_enabled(each), torch.get_autocast_dtype(each))
+            for each in _AUTOCAST_DEVICES
+        }
+
+    def restore(self) -> None:
+        for _ in range(_autocast_depth() - self._depth):
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(self._caches)
+        for each, (is_enabled, dtype) in self._devices.items():
+            torch.set_autocast_enabled(each, is_enabled)
+            torch.set_autocast_dtype(each, dtype)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

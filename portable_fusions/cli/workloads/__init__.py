@@ -1,0 +1,1 @@
+"""The models and inputs that the commands run, and how they are timed."""

@@ -1,0 +1,86 @@
+"""Chooses a primitive's spelling or order: the registry's first that the gate has not rejected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from portable_fusions.backends.registry import TABLE, Registry
+from portable_fusions.compiler import primitives, reductions
+from portable_fusions.compiler.nodes import Table, Use
+from portable_fusions.compiler.primitives import Primitive
+from portable_fusions.compiler.reductions import Reduction
+from portable_fusions.spec import HALF_DTYPES, Unsupported, dtype_name
+
+
+@dataclass(frozen=True)
+class Choices:
+    """``rejection`` says why a :class:`Use`'s question was answered with no, or gives None.
+
+    ``objection`` says why the op of this name must stay eager's, given its width if it reduces.
+    """
+
+    registry: Registry
+    rejection: Callable[[Hashable], str | None] = lambda question: None
+    objection: Callable[[str, int | None], str | None] = lambda name, width: None
+
+    def pointwise(
+        self,
+        name: str,
+        step: int,
+        row: Primitive,
+        operands: tuple[str, ...],
+        options: Mapping[str, Any],
+        common: torch.dtype,
+        dtype: torch.dtype,
+    ) -> Use:
+        formulas = list(dict.fromkeys(self._formulas(name, row, options, common)))
+        is_doubtful = row.doubtful or len(formulas) > 1 or "lib." in row.formulas[0]
+        has_table = len(operands) == 1 and common in HALF_DTYPES and dtype == common
+        if is_doubtful and has_table and TABLE not in formulas:
+            formulas.append(TABLE)
+        eager = row.eager or getattr(torch.ops.aten, name)
+        for formula in (each for each in formulas if has_table or each != TABLE):
+            question: Hashable = None
+            if formula == TABLE:
+                question = Table(name, common, repr(options))
+            elif is_doubtful:
+                question = name, row, formula, operands, common, dtype
+            if question is None or not self.rejection(question):
+                given = name, step, row, formula, operands, options, common, dtype, eager
+                return Use(*given, question, has_rival=True)  # if only eager itself
+        raise Unsupported(f"no spelling has eager's bits in {dtype_name(common)}")
+
+    def _formulas(
+        self, name: str, row: Primitive, options: Mapping[str, Any], common: torch.dtype
+    ) -> Iterator[str]:
+        for each in self.registry.spellings:
+            if each.name == name and common in each.dtypes and primitives.fits(each.when, options):
+                yield each.formula
+        for formula in row.formulas:
+            yield from (formula.replace("lib.", f"{each}.") for each in self.registry.libraries)
+
+    def reduction(
+        self,
+        name: str,
+        step: int,
+        row: Reduction,
+        operands: tuple[str, ...],
+        options: Mapping[str, Any],
+        dtypes: tuple[torch.dtype, torch.dtype],
+        shape: tuple[int, int],
+    ) -> Use:
+        """For an input of ``shape``, as rows and width, and with its dtype and the result's."""
+        if reason := self.objection(name, shape[1]):
+            raise Unsupported(reason)
+        orders = reductions.candidates(row, self.registry, dtypes[0], *shape)
+        for order in orders:
+            question = name, *dtypes, order
+            if not (reason := self.rejection(question)):
+                eager, has_rival = getattr(torch.ops.aten, name), order is not orders[-1]
+                given = row.name, step, row, row.formula, operands, options, *dtypes, eager
+                return Use(*given, question, has_rival, order, shape[0])
+        raise Unsupported(reason)

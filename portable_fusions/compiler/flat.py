@@ -1,0 +1,87 @@
+"""The template without reductions. The work is a flat list of short vectors of columns.
+
+So neither a width nor a length is compiled in.
+"""
+
+from __future__ import annotations
+
+import math
+
+from portable_fusions.compiler.arranging import Access
+from portable_fusions.compiler.kernel import Binding, Kernel
+from portable_fusions.compiler.nodes import uses_in
+from portable_fusions.compiler.writing import Stream, Tile, Writer, listed
+from portable_fusions.layout import WIDEST_ACCESS
+from portable_fusions.spec import Unsupported
+
+_HOST_BOUND = 2**21  # elements below which launching takes longer than running
+
+
+def _span(access: Access) -> int:
+    return access.width >> access.paired
+
+
+class FlatWriter(Writer):
+    def write(self) -> Kernel:
+        stores = self.body.stores
+        accesses = [each.access for each in stores] + [each.place for each in self.body.loads]
+        has_pairs = any(each.paired for each in accesses)
+        itemsize = max(2, *(each.value.dtype.itemsize for each in stores)) << has_pairs
+        spans = [_span(each.access) for each in stores]
+        self._lanes, self._widest = math.gcd(WIDEST_ACCESS // itemsize, *spans), max(spans)
+        widest = stores[spans.index(self._widest)]
+        moved = self._lanes * itemsize
+        # Two bytes at a time, addressing costs more than fusing saves over eager's flat kernels.
+        if moved == 2 and self._widest > _HOST_BOUND and len(uses_in(self.nodes)) < 4:
+            raise Unsupported("eager is faster on an odd number of elements")
+        # Short accesses need more in flight.
+        block = self.tuning.block * min(4, WIDEST_ACCESS // moved)
+        # So do those that a table makes wait twice.
+        block *= self.tuning.depth if any(use.table for use in uses_in(self.nodes)) else 1
+
+        def columns(on: Binding) -> int:
+            return _span(on.place(*widest[:2], is_store=True)[1]) // self._lanes
+
+        def total(on: Binding) -> int:
+            return math.prod(on.rows) * columns(on)
+
+        self.parameter("total", "total", "int32", total)
+        self.head += [
+            "index = vectors(BLOCK, program)",
+            "inside = (index < total.to(tl.uint32))[:, None]",
+            self.place(columns=columns),
+        ]
+        lines = [self.stored(each, Tile(0, self._lanes << each.access.paired)) for each in stores]
+        self.store_all(lines)
+        warps = self.tuning.block // self.tuning.lanes
+        return self.kernel(block, warps, lambda on: -(-total(on) // block))
+
+    def most_lanes(self, access: Access) -> int:
+        return self._lanes << access.paired
+
+    def seek(self, stream: Stream, access: Access, strides: list[str]) -> str:
+        if not access.columns:
+            return f"seek({stream.name}, {listed(strides)}, place, 1)"
+        lanes = self.most_lanes(access)
+        at = f"tl.arange(0, {lanes})[None, :]"
+        if access.columns[0][1] == 1:
+            strides = [*strides, str(lanes // stream.vector)]
+        else:
+            first = f"place[{len(strides)}].to(tl.int64)[:, None] * {lanes}"
+            at = f"({first} + {at}) * {self.column_stride(stream, 0)}"
+        return f"seek({stream.name}, {listed(strides)}, place, {stream.vector}) + {at}"
+
+    def reach(self, stream: Stream, access: Access, tile: Tile) -> tuple[str, str | None]:
+        span = _span(access)
+        if not access.columns or span == self._widest:
+            return stream.name, "inside"
+        if ("inside", span) not in self.known:
+            columns = self.parameter(
+                ("columns", span),
+                "columns_",
+                "int32",
+                lambda on: _span(stream.placed(on)) // self._lanes,
+            )
+            is_within = f"place[{len(self.body.rows)}] < {columns}.to(tl.uint32)"
+            self.known["inside", span] = self.let("inside", f"inside & ({is_within})[:, None]")
+        return stream.name, self.known["inside", span]

@@ -1,1 +1,0 @@
-"""Patching models, per instance and reversibly."""

@@ -1,5 +1,0 @@
-"""``graphs=True``: a decoding step's layers are replayed, around eager's cache and attention."""
-
-from portable_fusions.models.replay.decoder import Decoder, DecoderForward, is_decoder
-
-__all__ = ["Decoder", "DecoderForward", "is_decoder"]

@@ -1,0 +1,291 @@
+"""Stands in for a decoder's ``forward``, and decides for each step whether it is replayed."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from portable_fusions import compat, device
+from portable_fusions.compat import module_state, namespaces
+from portable_fusions.device import Device
+from portable_fusions.regions.forwards import Forward, Group, hooks_in, needs_gradients
+from portable_fusions.replay import pools, steps
+from portable_fusions.replay.capture import Capture, Observed, observe
+from portable_fusions.replay.joining import Joined
+from portable_fusions.replay.steps import Inputs, Step
+from portable_fusions.replay.watch import Snapshot, is_hooked
+from portable_fusions.runtime import ledger, modes, obstacles
+from portable_fusions.runtime.ledger import Outcome
+from portable_fusions.spec import Decision, Unsupported, first_line
+from portable_fusions.verify import stock
+
+Result = TypeVar("Result")
+
+NAME = "a decoding step"
+MOST_CAPTURES, MOST_ROWS = 16, 128
+_CAPTURED = Decision("graph_capture", "ran uncaptured, and a replay gave the same bits")
+_REPLAY = "graph_replay"
+_REPLAYED = Decision(_REPLAY, "identical to the uncaptured step on this device")
+_CACHES = ("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")  # which copy what they keep
+
+
+def is_decoder(module: torch.nn.Module) -> bool:
+    layers = module_state.children(module).get("layers")
+    has_parts = isinstance(layers, torch.nn.ModuleList) and hasattr(module, "config")
+    forward = type(module).forward if has_parts else None
+    return bool(
+        forward
+        and str(getattr(forward, "__module__", "")).startswith("transformers.")
+        and "use_cache" in inspect.signature(forward).parameters
+    )
+
+
+class Cost(NamedTuple):
+    """Of a capture and its check. Compiling and verifying its own kernels is timed apart."""
+
+    seconds: float
+    device_bytes: int | None
+    kernel_seconds: float
+
+
+class _Epoch:
+    """What is known while the layers stay as they are: for each form, a capture or why not."""
+
+    def __init__(self, decoder: torch.nn.Module) -> None:
+        self.watch = Snapshot(decoder)
+        self.refusal = self.watch.refusal
+        self.captures: dict[Hashable, Capture | str] = {}
+
+
+class Decoder(Group):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.outcome = Outcome(Counter([_REPLAY]))
+        self.epoch: _Epoch | None = None
+        self.costs: dict[int, Cost] = {}  # the latest for each batch size
+
+
+class DecoderForward(Forward):
+    __slots__ = ()
+
+    def run(self, module: torch.nn.Module, group: Decoder, args: Any, kwargs: Any) -> Any:
+        epoch = group.epoch
+        has_changed = epoch is not None and not epoch.watch.holds(module)
+        if has_changed:
+            epoch = group.epoch = None  # which lets go of replaced weights
+        tokens = _tokens(args, kwargs)
+        if tokens is not None:
+            if (reason := _obstacle(module, tokens, kwargs)) is None:
+                epoch = group.epoch = epoch or _Epoch(module)
+                # Layers that change at every step would otherwise be captured at every step.
+                if not (epoch.refusal or has_changed):
+                    return _run_deferred(module, group, epoch, args, kwargs)
+                reason = epoch.refusal or "its layers have just changed"
+            _count(Decision(None, reason))
+        return type(module).forward(module, *args, **kwargs)
+
+
+def _count(decision: Decision) -> None:
+    ledger.count(ledger.entry(NAME, decision))  # an uncaptured step is fused, so strict allows it
+
+
+def _tokens(args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor | None:
+    """The ids or the embeddings, if there is one for each row."""
+    given = args[0] if args else kwargs.get("input_ids")
+    given = kwargs.get("inputs_embeds") if given is None else given
+    if not isinstance(given, torch.Tensor) or given.is_nested or given.ndim < 2:
+        return None
+    return given if given.shape[1] == 1 and len(given) else None
+
+
+def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> str | None:
+    where = device.of(tokens.device)
+    if reason := obstacles.present() or needs_gradients(module, ()):
+        return reason
+    if not where.has_graphs:
+        return f"this torch has no graphs for {where.handle.type} devices"
+    if where.is_capturing():
+        return "another graph is being captured"
+    if compat.is_autocasting(where.handle.type):
+        return "autocast is on"
+    if compat.blas_tunes_itself():
+        return "TunableOp may choose other kernels than a capture holds"
+    if reason := stock.eager().foreign_override():
+        return reason
+    if reason := hooks_in([]):  # a global one; the watch sees the layers' own
+        return reason
+    for options in (kwargs, vars(module.config)):
+        if any(key.lstrip("_").startswith("output_") and options[key] for key in options):
+            return "hidden states or attention weights are asked for"
+    return f"the batch has more than {MOST_ROWS} rows" if len(tokens) > MOST_ROWS else None
+
+
+def _run_deferred(
+    module: torch.nn.Module, group: Decoder, epoch: _Epoch, args: Any, kwargs: Any
+) -> Any:
+    """The decoder's own code, on a shallow copy whose layers all run when the last is called."""
+    step = Step(epoch.watch.layers, functools.partial(_finish, group, epoch))
+    others = {
+        name: steps.Once(child)
+        for name, child in module_state.children(module).items()
+        if name != "layers" and child is not None and _may_have_effects(child)
+    }
+    try:
+        result = _run_on_twin(module, {**others, "layers": step.stand_ins()}, args, kwargs)
+        if step.has_started or not step.calls:
+            return result
+    except Exception:
+        if step.has_started or not step.calls:
+            raise
+    result = _run_on_twin(module, {name: o.again() for name, o in others.items()}, args, kwargs)
+    epoch.refusal = "its loop does more than run every layer in turn"
+    _count(Decision(None, epoch.refusal))
+    return result
+
+
+def _may_have_effects(module: torch.nn.Module) -> bool:
+    is_foreign = namespaces.home_of(type(module).forward) not in ("torch", "transformers")
+    parts = filter(None, module_state.children(module).values())
+    return is_foreign or is_hooked(module) or any(map(_may_have_effects, parts))
+
+
+def _run_on_twin(module: Any, replaced: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    twin = steps.twin(module, **replaced)
+    before = dict(vars(twin))
+    try:
+        return type(module).forward(twin, *args, **kwargs)
+    finally:
+        vars(module).update({k: v for k, v in vars(twin).items() if before.get(k, twin) is not v})
+
+
+def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
+    try:
+        inputs = Inputs(step)
+        where = _place(inputs, epoch)
+    except Unsupported as refusal:
+        return _uncaptured(step, str(refusal))
+    settings = compat.blas_settings(), compat.fp32_precision(), torch.get_default_dtype()
+    form = inputs.form, settings, modes.current(), torch.is_inference_mode_enabled()
+    pool, known = pools.pool_of(where), epoch.captures.get(form)
+    if pool.is_in_turn():
+        return _uncaptured(step, "it was called in the middle of another replay")
+    if isinstance(known, Capture):
+        attend = known.gaps.attention_functions()
+        if name := next(filter(None, map(epoch.watch.code.stranger_in, attend.values())), None):
+            return _uncaptured(step, f"its attention runs {name}, which might keep a buffer")
+        with pool.turn():
+            _count(_REPLAYED)
+            return known.replay(inputs, attend)
+    if reason := known or _bar_to_capture(epoch, where):
+        return _uncaptured(step, reason)
+    seen = observe(step, inputs)  # outside the turn, since it may run anyone's attention
+    with pool.turn():
+        if form not in epoch.captures:
+            _capture(group, epoch, form, pool, seen)
+        else:
+            _count(Decision(None, "another thread was capturing it"))
+    return seen.result
+
+
+def _bar_to_capture(epoch: _Epoch, where: Device) -> str | None:
+    if len(epoch.captures) >= MOST_CAPTURES:
+        return f"it has {MOST_CAPTURES} captures already"
+    if where.capture_stops_draws and threading.active_count() > 1:
+        return "a capture would break other threads' random draws: decode before they start"
+    return None
+
+
+def _uncaptured(step: Step, reason: str) -> Any:
+    _count(Decision(None, reason))
+    return step.run()
+
+
+def _place(inputs: Inputs, epoch: _Epoch) -> Device:
+    cache, hidden = inputs.cache, inputs.copied[0]
+    parts = [cache, *getattr(cache, "layers", ())]
+    kinds: set[Any] = set(map(type, parts))
+    are_stock = all(
+        kind.__name__ in _CACHES and namespaces.home_of(kind) == "transformers" for kind in kinds
+    )
+    if not are_stock or any("update" in vars(part) for part in parts) or cache.offloading:
+        raise Unsupported("its cache is not a DynamicCache on the device")
+    for kind in kinds:
+        if name := epoch.watch.code.stranger_in(kind.update, kind):
+            raise Unsupported(f"its cache runs {name}, which might keep a buffer")
+    if not cache.get_seq_length():
+        raise Unsupported("its cache is empty")
+    if {tensor.device for tensor in inputs.copied} != epoch.watch.devices:
+        raise Unsupported("its input is not on the device of its layers")
+    kept = (each for part in parts for each in vars(part).values())  # such as a trained prefix
+    if reason := needs_gradients(epoch.watch.layers[0], itertools.chain(inputs.copied, kept)):
+        raise Unsupported(reason)
+    return device.of(hidden.device)
+
+
+def _capture(
+    group: Decoder, epoch: _Epoch, form: Hashable, pool: pools.Pool, seen: Observed
+) -> None:
+    where = device.of(seen.step.hidden.device)
+    start, free = time.perf_counter(), where.free_memory()
+    try:
+        made = _joined_if_possible(where, pool, seen)
+    except Exception as error:  # it is someone else's code, on arguments that it never expected
+        epoch.captures[form] = why = _reason(error)
+        _count(Decision(None, why))
+    else:
+        taken = None if free is None else free - (where.free_memory() or 0)
+        for_kernels = made.kernel_seconds + made.capture.kernel_seconds
+        seconds = time.perf_counter() - start - for_kernels
+        epoch.captures[form] = made.capture
+        group.costs[len(seen.result)] = Cost(seconds, taken, for_kernels)
+        left = Counter(
+            f"{name}: {why}" for name, why in (made.left | made.capture.gaps.left).items()
+        )
+        group.outcome = Outcome(Counter([_REPLAY]), left)
+        _count(_CAPTURED)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"capture failed ({type(error).__name__}: {first_line(error)})"
+
+
+class _Made(NamedTuple):
+    capture: Capture
+    left: dict[str, str]
+    kernel_seconds: float
+
+
+def _joined_if_possible(where: Device, pool: pools.Pool, seen: Observed) -> _Made:
+    start, seconds = time.perf_counter(), 0.0
+    try:
+        joined = _twice(where, Joined, seen.step.calls, seen.step.hidden)
+        seconds = time.perf_counter() - start
+        return _Made(_twice(where, Capture, pool, seen, joined.run), joined.left, seconds)
+    except Exception as error:
+        if device.is_out_of_memory(error):
+            raise
+        left = {"all that spans a layer's modules": _reason(error)}
+    return _Made(_twice(where, Capture, pool, seen, steps.run), left, seconds)
+
+
+def _twice(where: Device, make: Callable[..., Result], *arguments: Any) -> Result:
+    """A capture can fail by chance, as when the collector destroys some other graph meanwhile.
+
+    Nor can the allocator release what it has cached, to make room, while one lasts.
+    """
+    try:
+        return make(*arguments)
+    except RuntimeError as error:
+        if device.is_out_of_memory(error):
+            where.release_cached_memory()
+    return make(*arguments)

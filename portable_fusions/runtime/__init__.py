@@ -1,0 +1,1 @@
+"""Plans, launching, modes and counts."""

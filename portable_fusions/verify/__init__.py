@@ -1,0 +1,1 @@
+"""Probes, bit comparison and verdicts."""
