@@ -51,6 +51,7 @@ _READ_ONLY = _words(
     "softmax log_softmax group_norm interpolate arange outer polar cumsum sort topk argmax gather "
     "repeat roll flip triu tril real imag data detach"
 )
+_TRANSPOSES = torch.ops.aten.numpy_T, torch.ops.aten.mT  # `.T` and `.mT`, from torch 2.14 on
 _SIZES = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size, int, float
 
 
@@ -108,7 +109,7 @@ def _is_torchs(node: Node) -> bool:
         return node.op == "call_method"
     is_pythons = node.target is getattr or node.target in vars(operator).values()
     is_public = namespaces.home_of(node.target) == "torch" and not namespaces.is_raw_op(node.target)
-    return is_pythons or is_public
+    return is_pythons or is_public or node.target in _TRANSPOSES
 
 
 def _is_in_place(node: Node, stem: str) -> bool:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import portable_fusions as pf
 from tests.support.checks import DTYPES, thorough
 from tests.support.fusing import check, launches, warm_call
+from tests.support.passes import needs_fused_rms_norm
 
 pytestmark = pytest.mark.usefixtures("cuda_order")
 HEAD = 64
@@ -80,6 +81,7 @@ def test_each_models_spelling_is_one_kernel(function, args):
     assert len(launches(function, args)) == 1
 
 
+@needs_fused_rms_norm
 @pytest.mark.parametrize("heads", [3, *thorough(600)])
 def test_a_norm_that_is_used_twice_is_written_by_the_same_kernel(heads, args, randn):
     def function(x, w, c, s):

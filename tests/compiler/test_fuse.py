@@ -15,6 +15,7 @@ from portable_fusions.runtime import fused as plans
 from portable_fusions.runtime import planning
 from portable_fusions.verify import gate, generated
 from tests.support.checks import assert_identical, calls, thorough
+from tests.support.passes import needs_fused_rms_norm
 
 pytestmark = pytest.mark.usefixtures("unprobed")
 
@@ -136,6 +137,7 @@ def test_a_function_with_a_python_effect_runs_as_it_is(randn):
         fast(x)
 
 
+@needs_fused_rms_norm
 def test_the_source_is_what_runs_and_is_fit_to_read(fused, randn, binaries):
     source = fused(gated, randn(4, 64), randn(64), randn(64)).source
     assert source in {key[1][0] for key in binaries}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import portable_fusions as pf
+from portable_fusions import compat
 from portable_fusions.cli.workloads.workload import Job, Workload
 from portable_fusions.kernels import launcher
 from tests.support.checks import assert_identical, thorough
@@ -64,7 +65,10 @@ def test_the_same_kernels_run_at_every_size_and_the_third_costs_nothing(
     monkeypatch.setattr(launcher, "_binaries", {})
     costs, blocks = [], None if name == "sd3.5-tiny" else 1  # whose three differ
     for report in run(name, device, "bfloat16", sizes=(48, 64, 32, 80), blocks=blocks):
-        assert [*map(kernels, report["blocks"])] == CHAINS[name]
+        found, expected = [*map(kernels, report["blocks"])], CHAINS[name]
+        if compat.RELEASE < (2, 9):  # where RMSNorm is several steps, and so has another name
+            found, expected = ([sum(each.values()) for each in side] for side in (found, expected))
+        assert found == expected
         assert not any(block["notes"] for block in report["blocks"])
         costs.append((len(traces), len(launcher._binaries)))
     assert costs[1] == costs[2] == costs[3]

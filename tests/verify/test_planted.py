@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import portable_fusions as pf
+from portable_fusions import compat
 from portable_fusions.cli.workloads.cases import BY_NAME, PRIMITIVES
 from portable_fusions.compiler import primitives
 from portable_fusions.kernels.orders import NormOrder, SumOrder
@@ -158,6 +159,8 @@ ALL_ORDERS = [(*each, dtype) for each in WRONG_ORDERS for dtype in DTYPES]
     ids=str,
 )
 def test_another_order_gives_way_to_eagers_own_reduction(name, order, change_registry, ones):
+    if name.startswith("rms_norm") and compat.RELEASE < (2, 9):
+        pytest.skip("eager has no fused RMSNorm")
     change_registry(**ORDERS[order])
     case, tensors = CASES[name], CASES[name].example(ones, 2, WIDTH)
     assert is_rejected_by_probes(case, tensors)
