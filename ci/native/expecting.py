@@ -83,8 +83,9 @@ def loads_rows(sample: Sample) -> bool:
 
 
 def has_a_stack(sample: Sample) -> bool:
-    """A math library reduces a large angle in an array, as it does for eager."""
-    return any(use.name in ("sin", "cos") and not use.table for use in sample.uses)
+    """A math library reduces a large angle in an array, and Intel's exact root is a call."""
+    has_root = VENDORS[sample.target] == "xpu" and "sqrt_rn" in str(sample.launch.source)
+    return has_root or any(use.name in ("sin", "cos") and not use.table for use in sample.uses)
 
 
 def loads_single_values(sample: Sample) -> bool:

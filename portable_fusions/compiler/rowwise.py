@@ -13,7 +13,7 @@ import torch
 
 from portable_fusions.compiler.arranging import NARROW, Access, Store
 from portable_fusions.compiler.kernel import Kernel
-from portable_fusions.compiler.nodes import Node, below
+from portable_fusions.compiler.nodes import Node, Use, below, uses_in
 from portable_fusions.compiler.reductions import WIDEST_TILE, Order
 from portable_fusions.compiler.writing import Stream, Tile, Writer, listed
 from portable_fusions.spec import Pointer, Unsupported
@@ -29,6 +29,11 @@ def _takes_steps(node: Node) -> bool:
     """Whether a program's threads stand for eager's, and walk the row as those do."""
     method, order = node.detail.row.method, node.detail.order
     return bool(method == "moments" or (order.norm and order.width > 4 * order.threads))
+
+
+def _is_math(use: Use) -> bool:
+    """A function from a library or a table, which needs registers of its own."""
+    return any("lib." in each for each in getattr(use.row, "formulas", ())) or bool(use.table)
 
 
 def _is_read_twice(node: Node) -> bool:
@@ -80,7 +85,8 @@ class RowWriter(Writer):
         if self._stepping:
             threads = self._stepping.threads
             itemsize = max((node.dtype.itemsize for node in self.body.loads), default=2)
-            steps = min(_MOST_STEPS_HELD, tuning.held_bytes // (4 * itemsize))
+            room = tuning.held_bytes // (2 if any(map(_is_math, uses_in(self.nodes))) else 1)
+            steps = min(_MOST_STEPS_HELD, room // (4 * itemsize))
             return tuning.rows, threads // tuning.lanes or 1, self._widest <= 4 * threads * steps
         elements, padded = 8 * tuning.block * tuning.depth, _padded(min(self._widest, WIDEST_TILE))
         rows = tuning.rows if reads_twice else max(1, elements // padded)
