@@ -34,6 +34,9 @@ class Schema(NamedTuple):
     defaults: dict[str, Any]
     written: tuple[str, ...]
 
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+
 
 @functools.cache
 def schema_of(op: Any) -> Schema:

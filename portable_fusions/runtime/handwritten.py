@@ -80,8 +80,7 @@ class _Handwritten(Fused):
         where = request.where
         plan = functools.partial(plan, tuning=backends.for_device(where).tuning)
         trial = Trial(f"{self.name}.one_launch", self.function, plan, where, call, request.tensors)
-        if not where.can_launch(trial.launch.programs, trial.launch.options["num_warps"]):
-            raise Unsupported("the launch has more threads than this device counts in 32 bits")
+        gate.require_launchable(where, trial.launch)
         gate.binary(where, trial.launch).compile_ahead()
         return trial
 

@@ -184,10 +184,7 @@ class _Planner:
     def _admitted(self, stage: Group | Left) -> Group | Left:
         try:
             for job in jobs_of([stage]):
-                if not self._where.can_launch(job.launch.programs, job.launch.options["num_warps"]):
-                    raise Unsupported(
-                        "the launch has more threads than this device counts in 32 bits"
-                    )
+                gate.require_launchable(self._where, job.launch)
                 self._compared += generated.admit(self._where, job)
         except Unsupported as refusal:
             self._refusals.append(refusal.with_traceback(None))

@@ -83,7 +83,7 @@ class _Recorder(aten.Listener):
             raise Unsupported(reason)
         if op is torch.ops.aten.fill_.Tensor and aten.storage_of(args[1]) not in self._starts:
             return self.hear(torch.ops.aten.fill_.Scalar, (args[0], args[1].item()), {})
-        given = {**dict(zip(schema.parameters, args, strict=False)), **kwargs}
+        given = schema.by_name(args, kwargs)
         written = [given[name] for name in schema.written]
         if written:
             result = self._written(op, given, *written)
@@ -150,7 +150,7 @@ class BoundsCheck(aten.Listener):
     def hear(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = aten.schema_of(op)
         if schema.name in GATHERS:
-            given = {**dict(zip(schema.parameters, args, strict=False)), **kwargs}
+            given = schema.by_name(args, kwargs)
             index = next(given[key] for key in _INDICES if key in given)
             bound = torch.atleast_1d(given[schema.parameters[0]]).shape[given.get("dim", 0)]
             if ((index < 0) | (index >= bound)).any():

@@ -130,6 +130,11 @@ def _warn(message: str) -> None:
     warnings.warn(f"portable_fusions: {message}", RuntimeWarning, stacklevel=2)
 
 
+def require_launchable(where: Device, launch: Launch) -> None:
+    if not where.can_launch(launch.programs, launch.options["num_warps"]):
+        raise Unsupported("the launch has more threads than this device counts in 32 bits")
+
+
 def binary(where: Device, launch: Launch) -> launcher.Binary:
     return launcher.binary(launch, where, backends.for_device(where).target)
 
