@@ -18,7 +18,7 @@ from portable_fusions.cli import common
 from portable_fusions.cli.workloads import loading, timing
 from portable_fusions.cli.workloads.cases import CASES, Case
 from portable_fusions.cli.workloads.workload import Job, Workload
-from portable_fusions.regions.chains import LINEAR_QKV
+from portable_fusions.runtime.handwritten import LINEAR_QKV
 
 CALLS, TOKENS, WIDTH = 1000, 4608, 3072
 WHERE = common.choose_device(None)

@@ -27,7 +27,7 @@ tokens = torch.arange(1, 9, device=model.device)[None]
 with torch.no_grad():
     expected = model(tokens).logits
     pf.patch(model)  # each rank verifies its own kernels, and never waits for another
-    is_identical = torch.equal(model(tokens).logits, expected)
+    is_identical = all(torch.equal(model(tokens).logits, expected) for _ in range(2))
 
 fused = pf.report(model).to_dict()["fused"]
 print(f"rank {torch.distributed.get_rank()}: identical={is_identical}, {fused} fused calls")

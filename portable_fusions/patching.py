@@ -1,96 +1,111 @@
-"""``patch`` and ``unpatch``: find a model's blocks and leaves, and swap their ``forward``."""
+"""``patch`` and ``unpatch``: find a model's regions, and swap their ``forward``."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import TypeVar
 
-import torch
+from torch.nn import Module
 
-from portable_fusions import replay
-from portable_fusions.regions import slots
-from portable_fusions.regions.blocks import BlockForward, expect_kernels, repeated_blocks
+from portable_fusions import backends, replay
+from portable_fusions.kernels import launcher
+from portable_fusions.regions import finding, slots
 from portable_fusions.regions.forwards import (
-    comes_from,
+    Forward,
+    Group,
+    all_patched,
     forward_of,
-    modules_of,
     patched_modules,
 )
-from portable_fusions.regions.leaves import UNRECOGNISED, LeafForward, Leaves, patch_leaf
-from portable_fusions.regions.parts import Blocks
+from portable_fusions.regions.pieces import EagerForward, RegionForward, Regions
+from portable_fusions.regions.roots import Root, RootForward
+from portable_fusions.runtime import obstacles
 
 Model = TypeVar("Model")
 
 
 def patch(model: Model, *, graphs: bool = False) -> Model:
-    """Fuse a diffusers or transformers model, or a pipeline, in place, and return it.
+    """Fuse any module, or all the modules of a pipeline, in place, and return it.
 
-    Outputs keep eager's bits. Blocks are traced and kernels verified on the first call. Only this
-    instance changes, and :func:`unpatch` restores it. With ``graphs``, a language model's
+    Outputs keep eager's bits. Its code is traced and kernels are verified on the first calls. Only
+    this instance changes, and :func:`unpatch` restores it. With ``graphs``, a language model's
     decoding steps are captured, checked and replayed.
     """
     if not isinstance(graphs, bool):
         raise TypeError(f"graphs must be True or False, not {graphs!r}")
-    modules = modules_of(model)
-    blocks = list(repeated_blocks(modules))
-    if blocks:
-        expect_kernels(blocks[0])
-    groups = {_design(block): Blocks(type(block).__name__) for block in blocks}
-    for block in blocks:
-        slots.install(block, BlockForward, groups[_design(block)])
-    in_blocks = {module for block in blocks for module in block.modules()}
-    leaves = list(_patch_leaves([module for module in modules if module not in in_blocks]))
-    decoders = [module for module in modules if replay.is_decoder(module)]
-    for decoder in decoders:
-        if graphs:
-            slots.install(decoder, replay.DecoderForward, replay.Decoder(type(decoder).__name__))
-        elif isinstance(forward := forward_of(decoder), replay.DecoderForward):
-            slots.uninstall(decoder, forward)
-    if not blocks and not leaves:
-        warnings.warn(
-            f"portable_fusions: nothing to patch in {type(model).__name__}, which is left as it "
-            "is: it has no diffusers blocks, and no RMSNorm, gated MLP or rotary embedding that "
-            "an op computes",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    elif graphs and not decoders:
-        warnings.warn(
-            f"portable_fusions: {type(model).__name__} is patched without graphs, since it has no "
-            "transformers decoder with a cache",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    for root in finding.components_of(model).values():
+        _patch_component(root, graphs)
+    forwards, name = [forward for _, forward in patched_modules(model)], type(model).__name__
+    if not forwards:
+        message = f"nothing to patch in {name}, which is left as it is: it has no Python to trace"
+    elif graphs and not any(isinstance(each, replay.DecoderForward) for each in forwards):
+        message = f"{name} is patched without graphs: it has no transformers decoder with a cache"
+    else:
+        return model
+    warnings.warn(f"portable_fusions: {message}", RuntimeWarning, stacklevel=2)
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undo :func:`patch`, in place, and return the model. One that is not patched is left alone."""
+    """Undo :func:`patch`, in place, and return the model. One that is not patched is left alone.
+
+    Given a module inside a patched model, this leaves just that part to eager.
+    """
     for module, forward in patched_modules(model):
         slots.uninstall(module, forward)
+    if isinstance(model, Module) and _is_inside_region(model):
+        for module in model.modules():
+            if finding.has_method(module):
+                slots.install(module, EagerForward, Group(type(module).__name__))
     return model
 
 
-def _patch_leaves(modules: list[torch.nn.Module]) -> Iterator[torch.nn.Module]:
-    """Yields each module that an op computes."""
-    groups = {type(module): Leaves(type(module).__name__) for module in modules}
-    roles = {child: role for parent in modules for role, child in parent.named_children()}
-    for module in modules:
-        group, role = groups[type(module)], roles.get(module, "")
-        if patch_leaf(module, group, role):
-            yield module
-        elif forward_of(module) is None and _is_look_alike(module):
-            LeafForward(module, group, role, skipped=UNRECOGNISED)  # for the report alone
-
-
-def _is_look_alike(module: torch.nn.Module) -> bool:
-    names = [kind.__name__ for kind in type(module).__mro__]
-    return comes_from(module, "transformers.") and any(
-        name.endswith(("RMSNorm", "MLP", "Attention")) for name in names
+def _is_inside_region(module: Module) -> bool:
+    return any(
+        isinstance(forward.group, Regions)
+        and not getattr(forward.group, "is_owner", False)
+        and module in other.modules()
+        for other, forward in all_patched()
     )
 
 
-def _design(block: torch.nn.Module) -> Hashable:
-    """Blocks of one class can differ in their parts, as SD3.5's do, and so in their graphs."""
-    return type(block), *[name for name, _ in block.named_children()]
+def _patch_component(root: Module, graphs: bool) -> None:
+    structure = finding.Structure(root)
+    regions, varying = [*structure.regions()], structure.varying()
+    wanted: dict[Module, type[Forward]] = dict.fromkeys(regions, RegionForward)
+    if finding.has_code(root):
+        wanted[root] = RootForward
+    decoders = [each for each in root.modules() if graphs and replay.is_decoder(each)]
+    wanted |= dict.fromkeys(decoders, replay.DecoderForward)
+    for module, forward in patched_modules(root):
+        is_part = module not in wanted and forward.group and forward.group.is_part
+        if type(forward) is not wanted.get(module) and not is_part:
+            slots.uninstall(module, forward)
+
+    groups: dict[Hashable, Regions] = {}
+    for module, kind in wanted.items():
+        name, key = type(module).__name__, finding.design_of(module)
+        group = getattr(forward_of(module), "group", None)
+        if kind is RegionForward:
+            group = group or groups.get(key) or Regions(name)
+            groups.setdefault(key, group)
+        else:
+            group = group or (Root(name) if kind is RootForward else replay.Decoder(name))
+            group.is_owner, group.is_settled = structure.is_owner(module), module is not root
+            group.members = None
+        group.varying = varying
+        if slots.install(module, kind, group).skipped and kind is RegionForward:
+            group.adopt_children(module)
+    if root in regions and finding.has_other_entries(root):
+        forward_of(root).group.adopt_children(root)  # type: ignore[union-attr]
+    if regions:
+        _expect_kernels(root)
+
+
+def _expect_kernels(root: Module) -> None:
+    """Triton's hash is best made before a trace begins."""
+    weight = next(root.parameters(), None)
+    is_on_gpu = weight is not None and weight.device.type in ("cuda", "xpu")
+    if is_on_gpu and not obstacles.present() and not backends.triton_problem():
+        launcher.start_hashing()

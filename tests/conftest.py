@@ -1,12 +1,13 @@
 """The suite runs on the first GPU if there is one, and otherwise on a simulated one.
 
 TEST_ON chooses instead: ``interpreter``, or a vendor whose GPU must then be here.
-TEST_WITH_IPEX imports IPEX first.
+TEST_WITH_IPEX imports IPEX first. TEST_WITH_HUB adds the tests that download small models.
 """
 
 import dataclasses
 import gc
 import importlib.util
+import math
 import os
 
 import pytest
@@ -18,6 +19,7 @@ from portable_fusions import device as devices
 from portable_fusions.backends import ipex
 from portable_fusions.capture import stretches
 from portable_fusions.cli.workloads import generation
+from portable_fusions.regions import paying
 from portable_fusions.runtime import obstacles
 from portable_fusions.verify import gate, products
 
@@ -34,7 +36,8 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 os.environ.pop("PORTABLE_FUSIONS", None)
 os.environ.pop(backends.VARIABLE, None)
-os.environ["HF_HUB_OFFLINE"] = "1"
+if not os.environ.get("TEST_WITH_HUB"):
+    os.environ["HF_HUB_OFFLINE"] = "1"
 if GPU is None and HAS_TRITON:
     os.environ["TRITON_INTERPRET"] = "1"  # IPEX imports Triton, which reads this once
 if os.environ.get("TEST_WITH_IPEX"):
@@ -68,6 +71,8 @@ def pytest_report_header():
 def pytest_runtest_setup(item):
     if GPU is None and item.get_closest_marker("gpu"):
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hub") and not os.environ.get("TEST_WITH_HUB"):
+        pytest.skip("needs TEST_WITH_HUB=1")
 
 
 @pytest.fixture(scope="session")
@@ -84,6 +89,7 @@ def device(default_registry, monkeypatch):
     monkeypatch.setattr(backends, "_found", {where: default_registry})
     monkeypatch.setattr(obstacles, "era", object())
     monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
+    monkeypatch.setattr(paying, "WARM", math.inf)
     if GPU is None:
         simulation.attach(monkeypatch)
     return where.handle

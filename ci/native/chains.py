@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from portable_fusions.cli.workloads.cases import CASES, PRIMITIVES, Case
-from portable_fusions.regions.chains import Make
+from portable_fusions.cli.workloads.chains import Make
 from portable_fusions.runtime.fused import Fused
 from portable_fusions.spec import Tensors
 
@@ -56,6 +56,26 @@ def counts(x: Tensor, i: Tensor) -> Tensors:
     return (x > 0).sum(-1), i.amax(-1)
 
 
+def floored(i: Tensor) -> Tensor:
+    return i // 3 + i % 5 + torch.div(i, 7, rounding_mode="floor")
+
+
+def weighted_rows(table: Tensor, ids: Tensor) -> Tensor:
+    return (table * 1.5)[ids.expand(4, -1)].sum(0)
+
+
+def down_columns(x: Tensor) -> Tensors:
+    return torch.linalg.vector_norm(x, dim=1), x.amax(1) + x.mean(1)
+
+
+def transposed(x: Tensor, y: Tensor) -> Tensor:
+    return y + x.view(1, -1, x.shape[1]).mT
+
+
+def head_layer_norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x.unflatten(-1, (-1, 64)), (64,))
+
+
 def padded(x: Tensor) -> Tensor:
     return F.pad(x, (0, 64), value=0.5)
 
@@ -94,16 +114,21 @@ ALL = {
         _case(integers, "ii"),
         _case(casts, "xi"),
         _case(counts, "xi"),
+        _case(floored, "i"),
+        _case(weighted_rows, "tn"),
+        _case(down_columns, "x"),
+        _case(transposed, "xx"),
+        _case(head_layer_norm, "x"),
         _case(padded, "x"),
         _case(in_place, "xx"),
         _case(wide_rms_norm, "x"),
     )
 }
 
-# Between them they have both templates, each way to reduce a row, twins, a table and a gather.
+# Between them they have each template, each way to reduce a row, twins, a table and a gather.
 QUICK = (
     *("swiglu", "gated_residual", "layer_norm_modulate", "rms_norm_rope", "half_rope"),
     *("residual_llama_rms_norm", "cast_rms_norm_complex_rope", "packed_geglu", "amax"),
-    *("embedding", "tabled_pow", "masks", "integers"),
+    *("embedding", "weighted_rows", "tabled_pow", "masks", "integers", "transposed"),
     *("linear_swiglu", "linear_qkv", "append_keys_values"),
 )

@@ -28,6 +28,8 @@ def roundings(sample: Sample, compiled: Any) -> float:
         return len(re.findall(r"\br\(", source.__doc__)) / results * sum(sizes) / threads(compiled)
     body = sample.kernels[0].body
     stored = sum(sizes[: len(sizes) - len(sample.kernels[0].recorded)])  # statistics come last
+    if body.is_tiled:  # only what follows its reductions is counted, once for each result
+        return stored / len(body.stores) / threads(compiled) * bool(_rounded_columns(body, ""))
     copies = stored / sum(_columns(store.access, body) for store in body.stores)
     if body.reduces:  # a compiler may drop the columns that only pad a tile
         copies = min(copies, int(re.search(r"BLOCK: .* = (\d+)", sample.launch.source)[1]))
@@ -89,7 +91,9 @@ def has_a_stack(sample: Sample) -> bool:
 
 
 def loads_single_values(sample: Sample) -> bool:
-    """From a table, or where as many threads as eager has accumulators read a long row again."""
+    """From a table, across memory, or where eager's number of threads read a long row again."""
+    if any(kernel.body.transposes for kernel in sample.kernels):
+        return True
     sums = (use.order for use in sample.uses if use.order and use.row.method in ("sum", "squares"))
     is_read_again = any(order.tree and order.width > NARROW for order in sums)
     return any(use.table for use in sample.uses) or is_read_again or not all(_row_loads(sample))

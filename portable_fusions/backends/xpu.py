@@ -28,6 +28,7 @@ def registry(device: Device) -> Registry:
         counts_elements=True,
         shares_from=512,
         shared="neighbours",
+        knows_strides=False,  # which depends on the compiled kernel's work-group limit
     )
     is_recent = compat.RELEASE >= (2, 12)  # which has the hardware's reciprocal
     return Registry(

@@ -9,7 +9,8 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,8 @@ class _Listener(TorchFunctionMode):
         """Equal for the same constants, the same inputs, and the results of the same calls."""
         if isinstance(value, torch.Tensor):
             return ("result", self._numbers[value]) if value in self._numbers else id(value)
+        if isinstance(value, torch.nn.Module):
+            return id(value)
         if isinstance(value, tuple | list):
             return [*map(self.spell, value)]
         if isinstance(value, Mapping):
@@ -115,6 +118,19 @@ class Notes(_Listener):
             )
             self.number(result, numbers)
         return result
+
+
+def _match(ours: Any, own: Any, is_of_twins: bool) -> bool:
+    """For what a spelling does not show. An object from a twin could lead back to that twin."""
+    if ours is own or isinstance(own, torch.Tensor):
+        return True
+    if type(ours) is not type(own) or isinstance(own, Iterator):
+        return False
+    if isinstance(own, tuple | list | Mapping):
+        parts = (each.values() if isinstance(each, Mapping) else each for each in (ours, own))
+        return all(_match(a, b, is_of_twins) for a, b in zip(*parts, strict=True))
+    is_method = isinstance(own, types.MethodType)
+    return ours == own if is_method else not is_of_twins or isinstance(own, (float, *_CONSTANTS))
 
 
 def _name(function: Any) -> str:
@@ -207,12 +223,13 @@ class Walk(_Listener):
                 for row in reversed(range(len(call.numbers)))
             )
 
-    def end(self, result: Any) -> None:
+    def end(self, result: Any, *, is_of_twins: bool) -> None:
         while self._ahead and self._ahead[0].is_view:
             self._ahead.popleft()
         if self._ahead:
             raise self._difference("ends")
-        if self.spell(result) != self._notes.spell(self._notes.result):
+        own = self._notes.result
+        if self.spell(result) != self._notes.spell(own) or not _match(result, own, is_of_twins):
             raise Unsupported("its trace returns something other than its code does")
 
     def _difference(self, what: str) -> Unsupported:

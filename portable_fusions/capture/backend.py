@@ -18,7 +18,7 @@ from portable_fusions.spec import PLAIN, Decision, Unsupported
 
 def compile_graph(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Generate kernels for what the compiler knows. All else runs as eager runs it."""
-    unwinding, refusal = trust.secure(module.graph, minds_hooks=True), None
+    unwinding, refusal = trust.secure(module.graph), None
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
     try:
         if any(type(each) not in PLAIN for each in tensors):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import enum
+import math
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from portable_fusions import backends, device
-from portable_fusions.compat import namespaces, traced_value
-from portable_fusions.compiler.lowering import LOWERINGS
+from portable_fusions.compat import namespaces, present_value, traced_value
+from portable_fusions.compiler.lowering import LOWERINGS, PRODUCTS
+from portable_fusions.runtime import opening
 from portable_fusions.spec import PLAIN
 
 
@@ -42,16 +45,21 @@ _COMPOSITES = _words(
     "truediv true_divide divide multiply subtract negative square clip max min and or xor invert "
     "concat concatenate pad repeat_interleave layer_norm rms_norm norm normalize rtruediv radd "
     "rmul rpow greater greater_equal less less_equal not_equal hstack vstack linalg_norm "
-    "special_erf special_expit"
+    "special_erf special_expit floordiv mod"
 )
 _IN_PLACE_OPERATORS = _words("iadd isub imul itruediv ipow iand ior ixor setitem")
 _COMPILED = _VIEWS | _RETURNS_ITS_ARGUMENT | _COMPOSITES | _IN_PLACE_OPERATORS
 _READ_ONLY = _words(
-    "linear matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention conv1d conv2d conv3d "
-    "softmax log_softmax group_norm interpolate arange outer polar cumsum sort topk argmax gather "
-    "repeat roll flip triu tril real imag data detach"
+    "linear matmul mm bmm addmm baddbmm grouped_mm einsum scaled_dot_product_attention conv1d "
+    "conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d softmax log_softmax "
+    "group_norm interpolate arange outer polar cumsum sort topk argmax histc "
+    "linalg_solve_triangular flip triu tril real imag data detach"
 )
+_BATCHED = _words("matmul scaled_dot_product_attention")
+_MAY_ALIAS = _RETURNS_ITS_ARGUMENT | _words("einsum real imag data detach")
+_PUTS = _words("setitem scatter_ scatter_add_ index_put_ index_copy_ index_add_")
 _TRANSPOSES = torch.ops.aten.numpy_T, torch.ops.aten.mT  # `.T` and `.mT`, from torch 2.14 on
+_LARGE = 2**22  # bytes
 _SIZES = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size, int, float
 
 
@@ -76,6 +84,33 @@ def returns_new_memory(node: Node) -> bool:
     return any(not any(is_alias(made, each) for each in given) for made in tensors_of(node))
 
 
+def bytes_written(node: Node) -> int:
+    sizes = (math.prod(map(present_value, t.shape)) * t.element_size() for t in tensors_of(node))
+    return sum(sizes) if returns_new_memory(node) else 0
+
+
+def is_plain_pass(node: Node) -> bool:
+    """Whether it is small, or its tensors all lie alike. Eager is as fast then as any kernel."""
+    tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
+    layouts = {(*map(present_value, (*t.shape, *t.stride())),) for t in tensors if t.ndim}
+    return len(layouts) < 2 or bytes_written(node) < _LARGE
+
+
+def makes_its_own_memory(node: Node) -> bool:
+    """For a call of a known kind: whatever the strides are when it runs."""
+    tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
+    is_plain = all(each.layout == torch.strided and _is_plain(each) for each in tensors)
+    is_call = node.op.startswith("call") and node.target is not getattr
+    return is_call and is_plain and name_of(node) not in _MAY_ALIAS and returns_new_memory(node)
+
+
+def only_puts(node: Node) -> bool:
+    """Whether all that it does is to put values into its first argument, by indices."""
+    tensors = [tensor for each in node.all_input_nodes for tensor in tensors_of(each)]
+    is_put = _is_torchs(node) and name_of(node) in _PUTS and bool(node.args)
+    return is_put and all(map(_is_plain, tensors))
+
+
 def kind_of(node: Node) -> Kind:
     if node.op in ("placeholder", "get_attr"):
         return Kind.READS
@@ -89,12 +124,44 @@ def kind_of(node: Node) -> Kind:
         return Kind.SIZE
     is_in_place = _is_in_place(node, str(stem))
     if stem in _READ_ONLY and not is_in_place:
-        return Kind.READS
+        return Kind.COMPUTES if _has_steps_inside(node, str(stem), operands) else Kind.READS
     if not (stem in LOWERINGS or stem in _COMPILED) or _has_effect(node, str(stem)):
         return Kind.UNKNOWN
     if not _is_compiled(node, str(stem), operands):
         return Kind.UNKNOWN if is_in_place else Kind.READS
-    return Kind.WRITES if is_in_place else Kind.VIEW if stem in _VIEWS else Kind.COMPUTES
+    is_view = stem in _VIEWS and not returns_new_memory(node)
+    return Kind.WRITES if is_in_place else Kind.VIEW if is_view else Kind.COMPUTES
+
+
+def is_product(node: Node) -> bool:
+    return bool(PRODUCTS.search(name_of(node)))
+
+
+def _has_steps_inside(node: Node, stem: str, operands: list[torch.Tensor]) -> bool:
+    if stem == "scaled_dot_product_attention" and _argument(node, 4, "dropout_p", 0) != 0:
+        return False
+    # Otherwise eager's way can depend on `requires_grad`, which a recording does not keep.
+    is_batched = stem in _BATCHED and all(each.ndim > 3 for each in operands[:3])
+    is_batched &= not any(each.requires_grad for each in operands)
+    if not (is_batched or stem.startswith("conv")) or not is_served(tensors_of(node), operands):
+        return False
+    args, kwargs = map_arg((node.args, node.kwargs), traced_value)
+    function: Any = getattr(torch.Tensor, stem) if node.op == "call_method" else node.target
+    is_traced = type(operands[0]) not in PLAIN  # or else it would run one more time
+    return is_traced and opening.has_steps_inside(lambda: function(*args, **kwargs), operands[0])
+
+
+def has_open_index(node: Node) -> bool:
+    """Whether it indexes by a number that changes from call to call, as a loop's counter does."""
+    index = node.args[1] if node.target in (operator.getitem, operator.setitem) else ()
+    parts = index if type(index) is tuple else [index]
+    is_open = any(isinstance(traced_value(each), torch.SymInt) for each in parts)
+    return is_open and _is_basic(index) and isinstance(traced_value(node.args[0]), torch.Tensor)
+
+
+def is_double(node: Node) -> bool:
+    tensors = (tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each))
+    return any(tensor.dtype.to_real() == torch.float64 for tensor in tensors)
 
 
 def _is_float_argument(node: Any) -> bool:
@@ -134,16 +201,22 @@ def _has_effect(node: Node, stem: str) -> bool:
     return stem == "embedding" and _argument(node, 3, "max_norm", None) is not None
 
 
-def _is_compiled(node: Node, stem: str, operands: list[torch.Tensor]) -> bool:
-    """Whether it is fit to be recorded: no value steers it, and autograd need not know of it."""
-    made = operands[:1] if stem == "setitem" else tensors_of(node)
+def is_served(made: list[torch.Tensor], operands: list[torch.Tensor]) -> bool:
     everything = [*made, *operands]
     if not made or len({tensor.device for tensor in everything}) > 1:
         return False
     if backends.refusal(device.of(made[0].device)) or any(tensor.requires_grad for tensor in made):
         return False
-    if any(tensor.layout != torch.strided or not _is_plain(tensor) for tensor in everything):
+    return all(tensor.layout == torch.strided and _is_plain(tensor) for tensor in everything)
+
+
+def _is_compiled(node: Node, stem: str, operands: list[torch.Tensor]) -> bool:
+    """Whether it is fit to be recorded: no value steers it, and autograd need not know of it."""
+    made = operands[:1] if stem == "setitem" else tensors_of(node)
+    if not is_served(made, operands):
         return False
+    if stem == "getitem" and _is_lookup(node.args[1]):
+        return True
     if stem in ("getitem", "setitem"):
         return _is_basic(node.args[1]) and (stem == "setitem" or not returns_new_memory(node))
     if stem in _VIEWS:
@@ -156,6 +229,14 @@ def _is_compiled(node: Node, stem: str, operands: list[torch.Tensor]) -> bool:
 
 def _is_plain(traced: torch.Tensor) -> bool:
     return type(traced) in PLAIN or type(traced).__name__ == "FakeTensor"
+
+
+def _is_lookup(index: Any) -> bool:
+    """One tensor of integers, among any slices."""
+    others = [each for each in (index if type(index) is tuple else [index]) if not _is_basic(each)]
+    value = traced_value(others[0]) if len(others) == 1 and isinstance(others[0], Node) else None
+    is_tensor = isinstance(value, torch.Tensor) and value.ndim > 0
+    return is_tensor and value.dtype in (torch.int32, torch.int64)  # type: ignore[union-attr]
 
 
 def _is_basic(index: Any) -> bool:

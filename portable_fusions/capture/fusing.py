@@ -9,11 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from portable_fusions.capture.tracing import TraceError, Tracer
+from portable_fusions.capture.tracing import TraceError, Tracer, fall_back
 from portable_fusions.kernels import threads
 from portable_fusions.runtime import obstacles
 from portable_fusions.spec import Decision, Unsupported
-from portable_fusions.verify import gate, stock
+from portable_fusions.verify import gate
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -36,8 +36,8 @@ def fuse(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         if reason := obstacles.present():
-            return tracer.fall_back(reason, function, args, kwargs)  # type: ignore[no-any-return]
-        return tracer.run(stock.eager().replaced, function, args, kwargs)  # type: ignore[no-any-return]
+            return fall_back(tracer.name, reason, function, args, kwargs)  # type: ignore[no-any-return]
+        return tracer.run(function, args, kwargs)  # type: ignore[no-any-return]
 
     setattr(fused, _MARK, (fused, tracer))
     return fused
@@ -54,7 +54,7 @@ def explain(fused: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Dec
         return Decision(None, reason)
     call = vars(fused)["__wrapped__"], args, dict(kwargs)
     try:
-        plans = tracer.find_or_trace(stock.eager().replaced, *call).plans(*call)
+        plans = tracer.find_or_trace(*call).plans(*call)
     except (TraceError, Unsupported) as refusal:
         return Decision(None, str(refusal))
     finally:

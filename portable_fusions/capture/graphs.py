@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from portable_fusions import layout
-from portable_fusions.capture import calls, stretches
+from portable_fusions.capture import calls, products, stretches
 from portable_fusions.compat import aten, present_value, traced_value
 from portable_fusions.runtime import obstacles
 from portable_fusions.runtime.ledger import Outcome
@@ -32,7 +31,6 @@ _ATTENTION_DEFAULTS = {
     "scale": None,
     "enable_gqa": False,
 }
-_PRODUCTS = F.linear, F.scaled_dot_product_attention
 
 
 class Compiled:
@@ -41,53 +39,70 @@ class Compiled:
     Raises :class:`Unsupported` for a graph that must run as it is.
     """
 
-    def __init__(self, module: GraphModule, *, spares_lone_ops: bool = False) -> None:
+    def __init__(self, module: GraphModule, *, is_modules: bool = False) -> None:
         _check(module.graph)
         try:
-            self._graph = stretches.gathered(module.graph, spares_lone_ops=spares_lone_ops)
-            for node in self._graph.find_nodes(op="call_function", target=_PRODUCTS[1]):
+            graph = products.joined(module.graph) if is_modules else module.graph
+            self.graph = stretches.gathered(graph, spares_lone_ops=is_modules)
+            for node in self.graph.find_nodes(
+                op="call_function", target=F.scaled_dot_product_attention
+            ):
                 _drop_defaults(node)
-            self._module = GraphModule(module, self._graph)
-            self._largest_unfused = _largest_chain(self._graph)
+            self._module = GraphModule(module, self.graph)
+            self._largest_unfused = _largest_chain(self.graph)
         except Exception as error:  # such as a size that depends on data
             raise Unsupported(
                 f"compiling failed ({type(error).__name__}: {first_line(error)})"
             ) from None
-        self.run: Callable[..., Any] = self._module.forward
-        self._stretches = [node for node in self._graph.nodes if stretches.fused_of(node)]
+        self._forward, self._runs = self._module.forward, 0
+        self._stretches = [node for node in self.graph.nodes if stretches.fused_of(node)]
+        self.calls_fused = sum(len(node.meta["work"]) for node in self._stretches)
+        self._products = [n.meta["products"] for n in self.graph.nodes if "products" in n.meta]
+        self.calls_fused += 3 * len(self._products)
+        sizes = [size for node in self._stretches for _, size in node.meta["work"]]
+        self.bytes_fused = math.inf if self._products else sum(sizes) or 1  # those read weights
+
+    def run(self, *inputs: Any) -> Any:
+        self._runs += 1
+        return self._forward(*inputs)
 
     @property
     def has_stretches(self) -> bool:
-        return bool(self._stretches)
+        return bool(self._stretches or self._products)
 
     def outcome(self) -> Outcome:
-        """Of each stretch's latest plan."""
-        each = [node.meta["fused"].outcome for node in self._stretches]
-        chains, unmatched = (
-            sum(part, Counter[str]())
-            for part in ((o.chains for o in each), (o.unmatched for o in each))
-        )
-        return Outcome(chains, unmatched, self._largest_unfused)
+        """Of each stretch's latest plan. The work goes by the sizes that were traced."""
+        sites = [node.meta["fused"] for node in self._stretches]
+        outcome = Outcome.joined([each.outcome for each in (*sites, *self._products)])
+        outcome.largest_unfused, runs = self._largest_unfused, max(1, self._runs)
+        for node in self.graph.nodes:
+            for what, reason, size in _work(node):
+                outcome.work[what, reason] += size * runs
+        return outcome
 
     def compile_ahead(self) -> None:
         """Start on all its kernels side by side, before its first run needs them in turn.
 
         This goes by the traced layouts, and only fills Triton's cache.
         """
+        known: dict[Any, Outcome] = {}
         for node in self._stretches if not obstacles.present() else ():
-            with contextlib.suppress(RuntimeError):  # there is no room
-                tensors, others = map_arg(node.args, traced_value)
-                node.meta["fused"].expect(tuple(map(_blank, tensors)), tuple(map(_present, others)))
+            fused, (tensors, others) = node.meta["fused"], map_arg(node.args, traced_value)
+            key = fused.function, repr(([(t.shape, t.stride(), t.dtype) for t in tensors], others))
+            if key not in known:
+                with contextlib.suppress(RuntimeError):  # there is no room
+                    fused.expect(tuple(map(_blank, tensors)), tuple(map(_present, others)))
+            fused.outcome = known.setdefault(key, fused.outcome)
 
     def plans(self, inputs: Sequence[Any]) -> list[Plan]:
         """Those that a call would follow. No eager op is run: noise stands for its result."""
         mode = aten.FakeTensorMode(allow_non_fake_inputs=True)
-        given = dict(zip(self._graph.find_nodes(op="placeholder"), inputs, strict=True))
+        given = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
         values = {
             node: mode.from_tensor(x) if torch.is_tensor(x) else x for node, x in given.items()
         }
         found = []
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             if node in values or node.op == "output":
                 continue
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -158,12 +173,25 @@ def _noise(traced: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _work(node: Node) -> Iterator[tuple[str, str | None, int]]:
+    """Each call that could be fused, why it is not, and the bytes that eager writes for it."""
+    if fused := stretches.fused_of(node):
+        reasons = fused.outcome.unmatched
+        for name, size in node.meta["work"]:
+            own = (each for each in reasons if name in each.partition(":")[0])
+            yield name, next(own, None if fused.outcome.chains else next(iter(reasons), None)), size
+    elif node.op.startswith("call") and node.meta.get("unknown") and not calls.is_product(node):
+        name = calls.name_of(node).strip("_")
+        unknown = "float64" if calls.is_double(node) else name
+        yield name, f"the compiler does not know {unknown}", calls.bytes_written(node)
+
+
 def _largest_chain(graph: Graph) -> list[str]:
     """The connected eager calls that write the most bytes, matrix products and attention aside."""
     chains: dict[Node, list[Node]] = {}  # for a view, the chain that made its base
     for node in graph.nodes:
         is_stretch = stretches.fused_of(node) or any(map(stretches.fused_of, node.all_input_nodes))
-        if node.op.startswith("call") and not is_stretch and node.target not in _PRODUCTS:
+        if node.op.startswith("call") and not is_stretch and not calls.is_product(node):
             met = {
                 id(chains[each]): chains[each] for each in node.all_input_nodes if each in chains
             }
@@ -172,12 +200,5 @@ def _largest_chain(graph: Graph) -> list[str]:
             longest += joined
             chains.update(dict.fromkeys(joined, longest))
     distinct = {id(chain): chain for chain in chains.values()}.values()
-    largest = max(distinct, key=lambda chain: sum(map(_written, chain)), default=[])
-    return [calls.name_of(node) for node in sorted(largest) if _written(node)]
-
-
-def _written(node: Node) -> int:
-    sizes = (
-        math.prod(map(present_value, t.shape)) * t.element_size() for t in calls.tensors_of(node)
-    )
-    return sum(sizes) if calls.returns_new_memory(node) else 0
+    largest = max(distinct, key=lambda chain: sum(map(calls.bytes_written, chain)), default=[])
+    return [calls.name_of(node) for node in sorted(largest) if calls.bytes_written(node)]

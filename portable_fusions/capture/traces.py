@@ -6,6 +6,7 @@ Import it late, since it imports Dynamo.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -16,6 +17,7 @@ from portable_fusions import backends, device
 from portable_fusions.capture import audit, trust
 from portable_fusions.capture.graphs import Compiled
 from portable_fusions.compat import dynamo, fidelity, traced_value
+from portable_fusions.compat.frames import Cursor
 from portable_fusions.runtime.plans import Plan
 from portable_fusions.spec import PLAIN, Unsupported, first_line
 
@@ -35,28 +37,32 @@ class Trace:
     it, once it ``is_trusted``.
     """
 
-    def __init__(self, shapes: dynamo.Shapes, *call: Any, is_block: bool) -> None:
+    def __init__(self, shapes: dynamo.Shapes, *call: Any, cursor: Cursor | None) -> None:
         self.compiled: Compiled | None = None
-        self.fault: str | None = "it makes no tensor"
+        self.fault: str | None = None if cursor else "it makes no tensor"
         self.is_trusted = False
+        self.race: Any = None  # its owner's, while that times it
         self.devices: set[device.Device] = set()
         try:
-            backend = fidelity.faithful(functools.partial(self._backend, is_block))
+            backend = fidelity.faithful(
+                functools.partial(self._backend, bool(cursor)), None, cursor
+            )
             traced = dynamo.Translation(backend, shapes, *call)
         except Exception as error:
             raise Unsupported(_reason(error)) from None
         self.fits, self.run, self.is_dead = traced.fits, traced.run, traced.is_dead
 
     def _backend(
-        self, is_block: bool, module: torch.fx.GraphModule, inputs: Sequence[Any]
+        self, is_modules: bool, module: torch.fx.GraphModule, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
-        graph, unwinding = module.graph, trust.secure(module.graph, minds_hooks=not is_block)
+        graph, unwinding = module.graph, trust.secure(module.graph)
         self.devices = device.of_tensors(inputs)
         self.fault = fidelity.findings().effect or _subclass_in(inputs)
         try:
             if self.fault is None:
-                self.compiled = compiled = Compiled(module, spares_lone_ops=is_block)
-                self.fault = None if is_block or compiled.has_stretches else self._idle(graph)
+                self.compiled = compiled = Compiled(module, is_modules=is_modules)
+                idle = None if is_modules else "the compiler knows none of its ops"
+                self.fault = None if compiled.has_stretches else self._obstacle(graph) or idle
         except Unsupported as refusal:
             self.fault = str(refusal)
 
@@ -66,13 +72,17 @@ class Trace:
 
         return unwinding(run)
 
-    def _idle(self, graph: torch.fx.Graph) -> str:
-        """Why there is nothing to fuse."""
+    def _obstacle(self, graph: torch.fx.Graph) -> str | None:
+        """Why nothing would fuse, whatever the ops."""
         if reason := backends.refusal_of_all(self.devices):
             return reason
         if any(getattr(each, "grad_fn", None) for each in map(traced_value, graph.nodes)):
             return "gradients are needed: call it under torch.no_grad()"
-        return "the compiler knows none of its ops"
+        return None
+
+    def compile_ahead(self) -> None:
+        if self.compiled:
+            self.compiled.compile_ahead()
 
     def _run_instead(self, instead: Callable[..., Any], *call: Any) -> Any:
         token = _instead.set(instead)
@@ -81,20 +91,19 @@ class Trace:
         finally:
             _instead.reset(token)
 
-    def check(self, notes: audit.Notes, *call: Any) -> None:
+    def check(self, notes: audit.Notes, *call: Any, is_of_twins: bool) -> None:
         """Trust it or give it a fault, going by the notes of a call that fits."""
         walk = audit.Walk(notes)
         try:
-            walk.end(
-                self._run_instead(functools.partial(walk.through, skipped=fidelity.SWITCHES), *call)
-            )
-            self.is_trusted = True
+            through = functools.partial(walk.through, skipped=fidelity.SWITCHES)
+            walk.end(self._run_instead(through, *call), is_of_twins=is_of_twins)
         except Unsupported as difference:
             self.fault = str(difference)
         except Exception as error:  # such as a value that it reads from a tensor
             self.fault = (
                 f"its trace cannot be checked ({type(error).__name__}: {first_line(error)})"
             )
+        self.is_trusted = not self.fault
 
     def plans(self, *call: Any) -> list[Plan]:
         """Those that a call that fits would follow. Nothing of the function's own is run."""
@@ -122,7 +131,10 @@ def _reason(error: BaseException) -> str:
         cause = cause.__cause__ or cause.__context__
     if isinstance(cause, fidelity.Refusal):
         return cause.reason
-    return f"tracing failed ({type(error).__name__}: {first_line(error)})"
+    if first_line(error).startswith("Observed exception"):
+        return "it raises an error"
+    explained = re.search(r"Explanation: (.{1,160}?)(\.\s|\n|$)", str(error))
+    return f"tracing failed ({explained[1] if explained else first_line(error)})"
 
 
 def _subclass_in(inputs: Sequence[Any]) -> str | None:

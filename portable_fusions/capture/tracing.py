@@ -2,125 +2,145 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from portable_fusions import backends, device
+import torch
+
+from portable_fusions import backends, costs, device
 from portable_fusions.capture import audit
+from portable_fusions.compat.frames import Cursor
 from portable_fusions.kernels import launcher, threads
 from portable_fusions.runtime import ledger
-from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.spec import Decision, Unsupported
+from portable_fusions.verify import stock
 
 if TYPE_CHECKING:  # it imports Dynamo
-    from portable_fusions.capture.graphs import Compiled
     from portable_fusions.capture.traces import Trace
 
 _CAPTURING = "not traced before graph capture: make one call outside it first"
-_MOST_CONTEXTS = 16
-_MOST_TRACES = 32  # each state of a model's adapters takes two, for one size and for any
-_MOST_FAULTS = 8  # a counter in the block would otherwise be traced at each of its values
+_MOST_TRACES = 32
+_MOST_FAULTS = 8  # a counter in the code would otherwise be traced at each of its values
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 1024  # calls between two traces, past those limits
 
 
 class TraceError(Exception):
     """A call has no trace. Nothing has run, so the original code can."""
 
 
-class _Traces:
-    """Those of one context, the newest first. ``failure`` is why no more are made."""
+def fall_back(name: str, reason: str, function: Any, args: Any, kwargs: Any) -> Any:
+    threads.finish()
+    ledger.record(name, Decision(None, reason))
+    return function(*args, **kwargs)
 
-    def __init__(self, shapes: Any) -> None:
-        self.shapes = shapes
-        self.all: tuple[Trace, ...] = ()
-        self.failure: str | None = None
 
-    def refusal(self) -> str | None:
-        faults = [trace.fault for trace in self.all if trace.fault]
-        if len(faults) >= _MOST_FAULTS:
-            return faults[0]
-        is_full = sum(not trace.is_dead() for trace in self.all) >= _MOST_TRACES
-        return f"it has had {_MOST_TRACES} traces, and none fits" if is_full else self.failure
+def given_to(args: Any, kwargs: Any) -> list[Any]:
+    """A call's arguments, with the members of its lists and dicts in their place."""
+    found: list[Any] = []
+    for each in (*args, *kwargs.values()):
+        members = each.values() if type(each) is dict else each
+        found += members if type(each) in (dict, list, tuple) else [each]
+    return found
+
+
+def _devices(args: Any, kwargs: Any) -> set[device.Device]:
+    given = given_to(args, kwargs)
+    modules = (each for each in given if isinstance(each, torch.nn.Module))
+    return device.of_tensors(given) or device.of_tensors(
+        next(itertools.chain(each.parameters(), each.buffers()), None) for each in modules
+    )
 
 
 class Tracer:
-    """A ``context`` stands for code that Dynamo's guards do not cover.
+    """A ``call`` is a function, its arguments and its keywords.
 
-    ``untraceable`` has the reason for each that could get no trace. A ``call`` is a function, its
-    arguments and its keywords. For a block, the caller looks for hooks.
+    ``traces`` are in the order of their last use.
     """
 
-    def __init__(self, name: str, *, is_block: bool = False) -> None:
-        self.name, self._is_block = name, is_block
-        self.untraceable: dict[Hashable, str] = {}
-        self._entries: dict[Hashable, _Traces] = {}
-        self._latest: Compiled | None = None
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.traces: tuple[Trace, ...] = ()
+        self._shapes: Any = None
+        self._in_vain = 0  # traces since a call has found one
+        self._failures: dict[Hashable, str] = {}  # by the functions of torch's that are replaced
+        self._pause, self._calls_left = _SHORTEST_PAUSE, _SHORTEST_PAUSE
 
-    def outcome(self) -> Outcome | None:
-        """Of the latest trace."""
-        return self._latest.outcome() if self._latest else None
-
-    def run(self, context: Hashable, *call: Any) -> Any:
+    def run(self, *call: Any) -> Any:
         """By a trusted trace. The first call that fits a new one runs its own code, to check it."""
-        trace = self._find(context, *call)
+        trace = self.find(*call)
         if trace and trace.is_trusted:
             return trace.run(*call)
         try:
-            return self._run_untrusted(context, trace, call)
-        finally:
-            threads.finish()
-
-    def _run_untrusted(self, context: Hashable, trace: Trace | None, call: Any) -> Any:
-        function, args, kwargs = call
-        is_lasting = False
-        try:
-            trace = trace or self.find_or_trace(context, *call)
-            is_capturing = any(each.is_capturing() for each in trace.devices)
-            reason = trace.fault or (_CAPTURING if is_capturing else None)
+            trace = trace or self.find_or_trace(*call)
         except (TraceError, Unsupported) as refusal:
             reason, is_lasting = str(refusal), isinstance(refusal, TraceError)
-        if reason or not trace:
-            # Bad arguments fail in Dynamo too. Give up on tracing only if eager can take them.
-            result = self.fall_back(str(reason), *call)
-            if is_lasting:
-                self._give_up(context, str(reason))
-            return result
-        with ledger.suspended():  # its own code gives this call's result, which is no fallback
-            notes = audit.Notes(lambda: function(*args, **kwargs))
-        trace.check(notes, *call)
+        else:
+            return self.check(trace, *call)
+        # Bad arguments fail in Dynamo too. Give up on tracing only if eager can take them.
+        result = fall_back(self.name, reason, *call)
+        if is_lasting:
+            self._failures[stock.eager().replaced] = reason
+        return result
+
+    def check(self, trace: Trace, function: Any, args: Any, kwargs: Any, twins: Any = None) -> Any:
+        """Run the function's own code, for an untrusted trace. That may take ``twins`` for args."""
+        is_capturing = any(each.is_capturing() for each in trace.devices)
+        if reason := trace.fault or (_CAPTURING if is_capturing else None):
+            return fall_back(self.name, reason, function, args, kwargs)
+        try:
+            trace.compile_ahead()
+            with ledger.suspended():  # its own code gives this call's result, which is no fallback
+                notes = audit.Notes(lambda: function(*args, **kwargs))
+            with costs.spent("checks", f"the trace of {self.name}") as verdict:
+                trace.check(notes, function, twins or args, kwargs, is_of_twins=bool(twins))
+                verdict.append(trace.fault or "trusted")
+        finally:
+            threads.finish()
         if trace.fault:
             ledger.record(self.name, Decision(None, trace.fault))
         return notes.result
 
-    def fall_back(self, reason: str, function: Any, args: Any, kwargs: Any) -> Any:
-        ledger.record(self.name, Decision(None, reason))
-        return function(*args, **kwargs)
-
-    def _find(self, context: Hashable, *call: Any) -> Trace | None:
-        traces = self._entries.get(context)
-        for trace in traces.all if traces else ():
+    def find(self, *call: Any) -> Trace | None:
+        traces = self.traces
+        for trace in traces:
             if trace.fits(*call):
+                self._in_vain = 0
+                if trace is not traces[0]:
+                    self.traces = trace, *(each for each in self.traces if each is not trace)
                 return trace
         return None
 
-    def _refusal(self, context: Hashable, devices: set[device.Device]) -> str | None:
-        """Why no more traces are made. Those that exist still run."""
+    def _refusal(self, devices: set[device.Device]) -> str | None:
+        """Why no trace is made now. Those that exist still run."""
         if reason := backends.refusal_of_all(devices):
             return reason
         if any(each.is_capturing() for each in devices):
             return _CAPTURING
-        if context in self._entries:
-            return self._entries[context].refusal()
-        is_full = len(self._entries) + len(self.untraceable) >= _MOST_CONTEXTS
-        return self.untraceable.get(
-            context, "the code inside it keeps changing" if is_full else None
+        if reason := self._failures.get(stock.eager().replaced):
+            return reason
+        living = [each for each in self.traces if not each.is_dead()]
+        faults = [each.fault for each in living if each.fault]
+        if max(len(living), self._in_vain) < _MOST_TRACES and len(faults) < _MOST_FAULTS:
+            return None
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            self._calls_left = self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            return None
+        is_faulty = len(faults) >= _MOST_FAULTS
+        return (
+            faults[0] if is_faulty else f"none of its {_MOST_TRACES} traces fits: one is due later"
         )
 
-    def find_or_trace(self, context: Hashable, *call: Any) -> Trace:
-        """Raises :class:`TraceError`, or :class:`Unsupported` if a later call may get one."""
-        if found := self._find(context, *call):
+    def find_or_trace(self, *call: Any, cursor: Cursor | None = None) -> Trace:
+        """Raises :class:`TraceError`, or :class:`Unsupported` if a later call may get one.
+
+        With a ``cursor`` the function is a module's, and can be split where its trace fails.
+        """
+        if found := self.find(*call):
             return found
-        devices = device.of_tensors([*call[1], *call[2].values()])
-        if reason := self._refusal(context, devices):
+        devices = _devices(*call[1:])
+        if reason := self._refusal(devices):
             raise Unsupported(reason)
         for each in devices:
             if not backends.refusal(each):
@@ -131,9 +151,7 @@ class Tracer:
         except (ImportError, AttributeError) as error:
             raise TraceError(f"this torch's Dynamo is not supported yet ({error})") from None
 
-        stance = dynamo.stance()
-        traces = self._entries.setdefault(context, _Traces(dynamo.Shapes()))
-        if stance == "fail_on_recompile":
+        if (stance := dynamo.stance()) == "fail_on_recompile":
             raise RuntimeError(
                 f"portable_fusions: {self.name} needs a new trace, and torch.compile's stance "
                 "is 'fail_on_recompile'. Warm it up with such a call first"
@@ -141,24 +159,18 @@ class Tracer:
         if stance in ("force_eager", "eager_on_recompile"):
             raise Unsupported(f"torch.compile is switched off ({stance})")
         with dynamo.compiling:
-            if found := self._find(context, *call):  # another thread has just made it
+            if found := self.find(*call):  # another thread has just made it
                 return found
-            try:
-                trace = Trace(traces.shapes, *call, is_block=self._is_block)
-            except Unsupported as refusal:
-                raise TraceError(str(refusal)) from None
-            traces.all = trace, *(each for each in traces.all if not each.is_dead())
-            self._latest = self._latest if trace.fault else trace.compiled
-        if trace.compiled:
-            trace.compiled.compile_ahead()
+            self._shapes = self._shapes or dynamo.Shapes()
+            with costs.spent("traces", self.name) as result:
+                try:
+                    trace = Trace(self._shapes, *call, cursor=cursor)
+                except Unsupported as refusal:
+                    result.append(str(refusal))
+                    raise TraceError(str(refusal)) from None
+            living = [each for each in self.traces if not each.is_dead()]
+            self.traces = trace, *living[: _MOST_TRACES - 1]
+            self._in_vain += 1
         if not trace.fits(*call):
             raise Unsupported("a setting changed while it was traced")
         return trace
-
-    def _give_up(self, context: Hashable, reason: str) -> None:
-        traces = self._entries.get(context)
-        if traces is not None and traces.all:
-            traces.failure = reason
-        else:
-            self._entries.pop(context, None)
-            self.untraceable[context] = reason

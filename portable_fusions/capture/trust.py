@@ -14,25 +14,30 @@ from typing import Any
 import torch
 
 from portable_fusions.capture import watching
-from portable_fusions.compat import fidelity, guarding, namespaces
+from portable_fusions.compat import fidelity, guarding, module_state, namespaces
+from portable_fusions.verify import stock
 
 _AUTOCAST_DEVICES = "cpu", "cuda", "xpu"
 
 
-def secure(
-    graph: torch.fx.Graph, *, minds_hooks: bool
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def secure(graph: torch.fx.Graph) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """From a backend: add the guards that Dynamo omits.
 
     Returns a decorator for what runs the graph, which leaves its ``with`` blocks on an error.
     """
-    contexts = fidelity.findings().contexts
+    contexts, asked = fidelity.findings().contexts, fidelity.findings().tests
+    for node in graph.find_nodes(op="call_function", target=fidelity.USAGE_LOG):
+        graph.erase_node(node)
     backends = fidelity.attention_backends() if "attention" in contexts else None
     called = [node.target for node in graph.nodes if node.op == "call_function"]
 
     def guard(values: list[Any], followed: list[types.CodeType]) -> list[Callable[[], bool]]:
         watch = _watch(values, followed, called)
-        tests = [watch.holds]
+        replaced = stock.eager().replaced
+        tests = [watch.holds, lambda: stock.eager().replaced == replaced, *asked]
+        if any(isinstance(each, torch.nn.Module) for each in values):
+            is_hooked = module_state.has_global_forward_hooks()
+            tests.append(lambda: module_state.has_global_forward_hooks() is is_hooked)
         if backends is not None:  # the graph goes back to these when it leaves the block
             tests.append(lambda: fidelity.attention_backends() == backends)
         names = {name for code in followed for name in code.co_names}
@@ -41,7 +46,7 @@ def secure(
             tests.append(lambda: variables == known)
         return tests
 
-    guarding.add_guards(guard, minds_hooks=minds_hooks)
+    guarding.add_guards(guard)
     return _unwinding(contexts, backends) if contexts else lambda run: run
 
 

@@ -85,17 +85,21 @@ class Watch:
         self._only_code = only_code
         self._dicts: list[dict[Any, Any]] = []
         self._versions: list[int] = []
+        self._writes: object = None  # when those were last found to be the present ones
         self._entries: dict[int, dict[Any, Any]] = {}  # what was read from each of those
         self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
     def holds(self) -> bool:
-        versions = [*map(namespaces.version_of, self._dicts)]
-        if versions != self._versions:
+        writes = namespaces.writes()
+        is_quiet = writes == self._writes
+        versions = self._versions if is_quiet else [*map(namespaces.version_of, self._dicts)]
+        if not is_quiet and versions != self._versions:
             for namespace, version, known in zip(self._dicts, versions, self._versions):  # noqa: B905
                 entries = self._entries[id(namespace)] if version != known else {}
                 if any(namespace.get(key, ABSENT) is not was for key, was in entries.items()):
                     return False
             self._versions = versions
+        self._writes = writes
         try:
             for owner, name, was in self._attributes.values():
                 if getattr(owner, name) is not was:
@@ -103,15 +107,6 @@ class Watch:
         except ValueError:  # a closure's variable has been deleted
             return False
         return True
-
-    def reads_as(self, other: Watch) -> bool:
-        return self._reads() == other._reads()
-
-    def _reads(self) -> set[tuple[int, Any, int]]:
-        reads = {(owner, name, id(each[-1])) for (owner, name), each in self._attributes.items()}
-        for place, entries in self._entries.items():
-            reads.update((place, key, id(value)) for key, value in entries.items())
-        return reads
 
     def read(self, namespace: dict[Any, Any], key: Any) -> Any:
         """An entry, or ``ABSENT``."""

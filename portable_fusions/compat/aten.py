@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["FakeTensorMode", "Listener", "Schema", "below_autocast", "schema_of", "storage_of"]
+__all__ = ["FakeTensorMode"]
 
 
 class Listener(TorchDispatchMode):
@@ -52,9 +52,51 @@ def schema_of(op: Any) -> Schema:
     )
 
 
+def returns_several(op: Any) -> bool:
+    returns = op._schema.returns
+    return len(returns) > 1 or "List" in str(returns[0].type)
+
+
+def unwrapped(op: Any) -> Any:
+    """What calling it calls, without the Python on the way."""
+    return op._op
+
+
 def storage_of(tensor: torch.Tensor) -> Hashable:
     """Equal for views of one storage. It keeps no memory alive, and is never given to another."""
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def indexed(tensor: Any, index: Any) -> Any:
+    """``tensor[index]``. That would fix a symbolic number among slices to its present value."""
+    parts = index if type(index) is tuple else (index,)
+    places = [i for i, each in enumerate(parts) if isinstance(each, torch.SymInt)]
+    others = {type(each) for each in parts} - {torch.SymInt, slice, type(None), type(...), int}
+    if len(places) != 1 or others:
+        return tensor[index]
+    before, after = parts[: places[0]], parts[places[0] + 1 :]
+    ahead, behind = (sum(type(each) is not int for each in side) for side in (before, after))
+    axis = -1 - behind if any(each is ... for each in before) else ahead
+    return tensor[(*before, slice(None), *after)].select(axis, parts[places[0]])
+
+
+def adds_bias_apart(*convolution: Any) -> bool:
+    """Whether eager adds the bias to the rounded result, given that ATen op's arguments."""
+    backend: Any = torch._C._select_conv_backend(*convolution)
+    return backend.name in ("Cudnn", "CudnnTranspose")
+
+
+_SETTINGS = (
+    *("flash_sdp_enabled", "mem_efficient_sdp_enabled", "cudnn_sdp_enabled", "math_sdp_enabled"),
+    *("overrideable_sdp_enabled", "sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction"),
+    *("cudnn_enabled", "cudnn_depthwise_kernel", "mkldnn_enabled", "deterministic_algorithms"),
+)
+_GETTERS = [getter for name in _SETTINGS if (getter := getattr(torch._C, f"_get_{name}", None))]
+
+
+def backend_settings() -> list[Any]:
+    """What decides which ops eager makes of attention or a convolution."""
+    return [getter() for getter in _GETTERS]
 
 
 below_autocast = torch._C._DisableAutocast

@@ -34,6 +34,11 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from portable_fusions.compat import locks
 
 _MOST_RESTARTS = 100
+_SETTINGS = {
+    "force_parameter_static_shapes": False,  # an adapter's weights vary in size
+    "force_nn_module_property_static_shapes": False,
+    "record_runtime_overhead": False,
+}
 _serial = itertools.count()
 # A child would inherit the lock inside a guard, or Dynamo's own, from a thread that it lacks.
 _checking = locks.awaited_by_fork(threading.RLock())
@@ -65,7 +70,8 @@ class Translation:
     """
 
     def __init__(self, backend: Callable[..., Any], shapes: Shapes, *call: Any) -> None:
-        code, scope = _enter.__code__, {"__builtins__": vars(builtins), "__name__": __name__}
+        code = _enter.__code__
+        scope: dict[str, Any] = {"__builtins__": vars(builtins), "__name__": __name__}
         variables = dict(zip(code.co_varnames, call, strict=True))
         context = _guards.CompileContext(
             _guards.CompileId(frame_id=shapes.frame, frame_compile_id=next(_serial))
@@ -79,15 +85,16 @@ class Translation:
             known, key = pgo.get_code_state(), pgo.CodeId.make(code)
             known[key] = shapes.state
             try:
-                with _thread_prepared():
+                with _thread_prepared(), torch._dynamo.config.patch(_SETTINGS):
                     bytecode, output = _translate(code, scope, variables, backend)
                 manager = _Guards(code, output)
             finally:
                 del known[key]
                 symbolic_convert.TensorifyState.clear()
-        self.run = types.FunctionType(bytecode, dict(scope))
-        for name in [each for each in scope if each.startswith("__compiled_fn")]:
-            del scope[name]  # the guards hold this dict where the collector cannot see it
+        # The guards hold the scope where the collector cannot see it.
+        graphs = [each for each in scope if each.startswith("__compiled_fn")]
+        bare = {name: eval_frame.innermost_fn(scope.pop(name)) for name in graphs}
+        self.run = types.FunctionType(bytecode, scope | bare)
         self._manager = manager.guard_manager  # which owns the root
         self._check, self._departed = self._manager.root.check, manager.departed
         self._identities = manager.identities  # a weak reference must live to call back
@@ -117,6 +124,13 @@ def _thread_prepared() -> Iterator[None]:
         yield
 
 
+def _is_needed(guard: Any) -> bool:
+    """Each costs every call. Eager runs the graph, so autograd's state is its concern."""
+    if guard.name.endswith(("_backward_hooks", "_backward_pre_hooks")):
+        return torch.is_grad_enabled()
+    return bool(guard.inner_create_fn().__name__ != "AUTOGRAD_SAVED_TENSORS_HOOKS")
+
+
 class _Guards(guards.CheckFunctionManager):
     """Dynamo's own would be kept alive by each object that it knows, and so by torch itself."""
 
@@ -125,6 +139,9 @@ class _Guards(guards.CheckFunctionManager):
         self.identities: list[Any] = []
         output.skip_guards_check = True  # they may fail already, by another thread's doing
         super().__init__(code, output)
+
+    def build_guards(self, sorted_guards: list[Any], *args: Any, **kwargs: Any) -> Any:
+        return super().build_guards([*filter(_is_needed, sorted_guards)], *args, **kwargs)
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         if type(obj).__weakrefoffset__:

@@ -6,11 +6,14 @@ Importing it wraps a few of Dynamo's methods. They act only where the backend is
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -23,11 +26,14 @@ from torch._dynamo.variables import (
     ctx_manager,
     functions,
     misc,
+    nn_module,
     tensor,
     user_defined,
 )
 from torch._dynamo.variables import torch as torch_variables
 
+from portable_fusions.compat import aten, traced_value
+from portable_fusions.compat.frames import Cursor
 from portable_fusions.compat.namespaces import home_of, module_of
 
 Backend = TypeVar("Backend", bound=Callable[..., Any])
@@ -46,6 +52,7 @@ _OVERRIDE_TESTS = (
     torch.overrides.has_torch_function_unary,
     torch.overrides.has_torch_function_variadic,
 )
+_SKIPS_DEFAULTS = "skip_guards_on_constant_func_defaults"
 _NUMPY = "it computes with NumPy"
 _FAKE_ERRORS = exc.TorchRuntimeError, exc.ObservedException  # the second from torch 2.14
 _EXISTING = base.ValueMutationExisting, base.AttributeMutationExisting
@@ -56,6 +63,7 @@ SWITCHES = (  # the calls that those contexts leave in a graph
     torch.nn.attention._backend_from_string,
     torch.nn.attention._sdpa_kernel,
 )
+USAGE_LOG = torch._C._log_api_usage_once  # which counts once in a process, and has by now
 
 
 class Refusal(exc.Unsupported):
@@ -70,21 +78,28 @@ class Refusal(exc.Unsupported):
 
 @dataclasses.dataclass
 class Findings:
-    """What a trace has met. ``contexts`` are the kinds of ``with`` block in it."""
+    """What a trace has met. ``contexts`` are the kinds of ``with`` block in it.
+
+    It holds only while its ``tests`` do.
+    """
 
     on_break: Callable[[str], None] | None
+    cursor: Cursor | None
     contexts: set[str] = dataclasses.field(default_factory=set)
+    tests: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
     effect: str | None = None
     refusal: Refusal | None = None
 
 
-def faithful(backend: Backend, on_break: Callable[[str], None] | None = None) -> Backend:
+def faithful(
+    backend: Backend, on_break: Callable[[str], None] | None = None, cursor: Cursor | None = None
+) -> Backend:
     """Mark a backend. ``on_break`` is told why, wherever its graph is broken.
 
-    Without it, a call is traced whole and then checked. An effect is then only noted, so that the
-    trace has guards, which tell the calls with that effect from the others.
+    Without it, a call is traced whole and then checked. With no ``cursor`` either, an effect is
+    only noted, so that the trace has guards, which tell the calls with that effect from the others.
     """
-    setattr(backend, _MARK, on_break)
+    setattr(backend, _MARK, (on_break, cursor))
     return backend
 
 
@@ -99,14 +114,14 @@ def findings() -> Any:
         while backend is not None and not hasattr(backend, _MARK):
             names = "_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn"
             backend = next((getattr(backend, n) for n in names if hasattr(backend, n)), None)
-        state[_MARK] = None if backend is None else Findings(getattr(backend, _MARK))
+        state[_MARK] = None if backend is None else Findings(*getattr(backend, _MARK))
     return state[_MARK]
 
 
-def _in_our_traces(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+def _in_our_traces(owner: Any, name: str) -> Callable[[Callable[..., Any]], Any]:
     """The decorated function takes the method's place there, and is given the method first."""
 
-    def install(ours: Callable[..., Any]) -> None:
+    def install(ours: Callable[..., Any]) -> Any:
         stock = getattr(owner, name)
 
         @functools.wraps(stock)
@@ -114,6 +129,7 @@ def _in_our_traces(owner: Any, name: str) -> Callable[[Callable[..., Any]], None
             return stock(*args, **kwargs) if findings() is None else ours(stock, *args, **kwargs)
 
         setattr(owner, name, method)
+        return ours
 
     return install
 
@@ -130,10 +146,23 @@ def _call_method(stock: Any, variable: Any, tx: Any, name: str, args: Any, kwarg
 
 @_in_our_traces(symbolic_convert.InstructionTranslatorBase, "step")
 def _step(stock: Any, frame: Any) -> Any:
-    goes_on = stock(frame)
-    if refusal := findings().refusal:  # Dynamo has caught it, and tried another way
-        raise refusal
+    found = findings()
+    if found.cursor and not found.refusal and (reason := found.cursor.refusal(frame)):
+        raise Refusal(reason)
+    goes_on = found.refusal or stock(frame)
+    if found.refusal:  # Dynamo has caught it, and tried another way
+        raise found.refusal
+    if found.cursor:
+        found.cursor.frame = frame if goes_on else getattr(frame, "parent", None)
     return goes_on
+
+
+@_in_our_traces(nn_module.UnspecializedNNModuleVariable, "call_function")
+def _call_module(stock: Any, variable: Any, *call: Any) -> Any:
+    if (cursor := findings().cursor) and (reason := cursor.objection(variable.value)):
+        cursor.culprit = variable.value
+        raise Refusal(reason)
+    return stock(variable, *call)
 
 
 @_in_our_traces(symbolic_convert.InliningInstructionTranslator, "get_globals_source_and_value")
@@ -151,11 +180,31 @@ def _global(stock: Any, frame: Any, name: str) -> Any:
 
 
 @_in_our_traces(builder, "get_fake_value")
+@_in_our_traces(tensor, "get_fake_value")
 def _fake_run(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    node, target = args[0], args[0].target
     try:
-        return stock(*args, **kwargs)
+        if _has_symbolic_index(node):
+            node.target = aten.indexed if target is operator.getitem else _assign
+        value = stock(*args, **kwargs)
     except _FAKE_ERRORS as error:  # eager raises its own, after what comes before it
         raise Refusal("an op fails on its arguments") from error
+    finally:
+        node.target = target
+    if findings().cursor and args[1].output.shape_env.pending_fresh_unbacked_symbols:
+        raise Refusal("a number or a shape depends on the data")
+    return value
+
+
+def _has_symbolic_index(node: Any) -> bool:
+    index = node.args[1] if node.target in (operator.getitem, operator.setitem) else None
+    values = map(traced_value, index if type(index) is tuple else ())
+    kinds = {*map(type, values)} - {type(None)}
+    return kinds == {torch.SymInt} and not any(isinstance(each, list) for each in index or ())
+
+
+def _assign(whole: Any, index: Any, value: Any) -> None:
+    aten.indexed(whole, index)[...] = value
 
 
 @_in_our_traces(builtin.BuiltinVariable, "_call_min_max_binary")
@@ -211,6 +260,15 @@ def _call_python(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> 
     return stock(variable, tx, args, kwargs)
 
 
+@_in_our_traces(functions, "bind_args_cached")
+def _bind(stock: Any, function: Any, *call: Any) -> Any:
+    """In torch 2.11, Dynamo takes a default that is a list of constants for a new list."""
+    is_mutable = any(isinstance(each, list | set) for each in function.__defaults__ or ())
+    skips = is_mutable and hasattr(torch._dynamo.config, _SKIPS_DEFAULTS)
+    with torch._dynamo.config.patch({_SKIPS_DEFAULTS: False} if skips else {}):
+        return stock(function, *call)
+
+
 def _dispatches(code: types.CodeType) -> bool:
     return "handle_torch_function" in code.co_names
 
@@ -222,13 +280,28 @@ def _as_one_call(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 @_in_our_traces(functions.WrapperUserFunctionVariable, "call_function")
-def _call_wrapper(stock: Any, variable: Any, *call: Any) -> Any:
+def _call_wrapper(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     wrapper = variable.wrapper_obj
     if hasattr(wrapper, "cache_info") and home_of(wrapper.__wrapped__) != "torch":
+        if findings().cursor and _is_question(variable, args, kwargs):
+            values = [each.as_python_constant() for each in args]
+            named = {key: each.as_python_constant() for key, each in kwargs.items()}
+            ask = functools.partial(wrapper, *values, **named)
+            if type(answer := ask()) is bool:
+                findings().tests.append(lambda: ask() is answer)
+                return constant.ConstantVariable.create(answer)
         raise Refusal(f"a trace would bypass the cache of {wrapper.__name__}")
     if variable.attr_to_trace == "_torchdynamo_inline":
         raise Refusal("it calls a function that is compiled or scripted")
-    return stock(variable, *call)
+    return stock(variable, tx, args, kwargs)
+
+
+def _is_question(cached: Any, args: Any, kwargs: Any) -> bool:
+    """Such as whether a package is installed. It is asked for real, here and before each call."""
+    is_predicate = cached.wrapper_obj.__wrapped__.__annotations__.get("return") in (bool, "bool")
+    is_function = type(cached) is functions.WrapperUserFunctionVariable
+    are_constant = all(each.is_python_constant() for each in (*args, *kwargs.values()))
+    return is_predicate and is_function and are_constant
 
 
 @_in_our_traces(user_defined.UserDefinedObjectVariable, "is_supported_random")
@@ -238,12 +311,22 @@ def _draw(stock: Any, variable: Any) -> bool:
     return False
 
 
+@_in_our_traces(user_defined.UserDefinedObjectVariable, "call_method")
+def _read_context(stock: Any, variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Libraries ask ``is_compiling()`` in order to avoid this, and are told no."""
+    if type(variable.value) is ContextVar and name == "get" and variable.source and not args:
+        with contextlib.suppress(LookupError):
+            origin = source.CallFunctionNoArgsSource(source.AttrSource(variable.source, name))
+            return builder.VariableBuilder(tx, origin)(variable.value.get())
+    return stock(variable, tx, name, args, kwargs)
+
+
 @_in_our_traces(side_effects.SideEffects, "check_allowed_side_effect")
 def _change(stock: Any, effects: Any, variable: Any) -> Any:
     if isinstance(variable.mutation_type, _EXISTING):
         # Dynamo makes the change after the whole graph has run, and never if that fails.
         findings().effect = effect = "it changes a Python object"
-        if findings().on_break:
+        if findings().on_break or findings().cursor:
             raise Refusal(effect)
     return stock(effects, variable)
 
@@ -267,6 +350,8 @@ def _add_node(stock: Any, tracer: Any, op: str, target: Any, *args: Any, **kwarg
     frame = tracer.output_graph.current_tx if op.startswith("call") else None
     while frame is not None:
         if _is_in_try(frame):
+            if cursor := findings().cursor:
+                cursor.frame = frame
             if frame.f_globals is vars(torch.nn.modules.module):
                 raise Refusal("it calls a module that has a hook")
             raise Refusal(f"it has tensor ops inside a `try`, in {frame.f_code.co_filename}")

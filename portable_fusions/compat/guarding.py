@@ -12,14 +12,11 @@ from torch import _guards
 from torch._dynamo import guards, source, symbolic_convert
 
 
-def add_guards(
-    make: Callable[[list[Any], list[types.CodeType]], list[Any]], *, minds_hooks: bool
-) -> None:
+def add_guards(make: Callable[[list[Any], list[types.CodeType]], list[Any]]) -> None:
     """From a backend: complete the guards of its trace, when Dynamo builds them.
 
     ``make`` is given the objects that the trace has used and the code that it has followed. The
-    trace holds only while the functions that it returns all say so. `patch` looks for hooks
-    itself, in less time.
+    trace holds only while the functions that it returns all say so.
     """
     output = symbolic_convert.InstructionTranslator.current_tx().output
     existing, followed = output.guards, output.tracing_context.traced_code
@@ -31,16 +28,16 @@ def add_guards(
         for guard, value in _guarded(existing, maker.scope):
             values.append(value)
             kind = guard.inner_create_fn().__name__
-            if minds_hooks and kind == "EMPTY_NN_MODULE_HOOKS_DICT":
-                maker.SEQUENCE_LENGTH(guard)  # which Dynamo skips by default
+            if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
+                if "_backward_" not in guard.name or torch.is_grad_enabled():
+                    maker.SEQUENCE_LENGTH(guard)  # which Dynamo skips by default
             elif isinstance(value, torch.Tensor):
                 # Else its guard is skipped while the dict that holds it is not written to.
                 with torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False):
                     maker.get_guard_manager(guard)
             elif _has_twins(value, is_constant=kind in ("CONSTANT_MATCH", "EQUALS_MATCH")):
                 _require(maker.get_guard_manager(guard), functools.partial(_reads, repr(value)))
-        for test in make(values, followed):
-            _require(maker.guard_manager.root, lambda _, test=test: test())  # type: ignore[misc]
+        _require(maker.guard_manager.root, functools.partial(_all_hold, make(values, followed)))
 
     existing.add(_guards.Guard(source.LocalSource(""), build))  # whose name is sorted first
 
@@ -59,6 +56,13 @@ def _has_twins(value: Any, *, is_constant: bool) -> bool:
     if type(value) in (tuple, list):
         return is_constant and any(type(each) in (int, float, bool, tuple) for each in value)
     return type(value) is float and value == 0
+
+
+def _all_hold(tests: list[Callable[[], bool]], variables: Any) -> bool:
+    for test in tests:  # noqa: SIM110 (a generator is slower)
+        if not test():
+            return False
+    return True
 
 
 def _reads(text: str, value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import types
 from collections.abc import Callable
 from pathlib import PurePath
@@ -118,3 +119,8 @@ def _is_same_file(of_code: str, of_module: str) -> bool:
 def home_of(code: Any) -> str:
     """The package of that module."""
     return module_of(code).partition(".")[0]
+
+
+def is_standard(module: str) -> bool:
+    """Whether a module of this name is Python's own."""
+    return module != "__main__" and module.partition(".")[0] in sys.stdlib_module_names

@@ -7,10 +7,11 @@ or memory, and those that fill alternate columns are joined into one store.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from portable_fusions import layout
@@ -21,6 +22,7 @@ from portable_fusions.compiler.program import Program
 from portable_fusions.spec import Shape
 
 NARROW = 256  # columns, up to which many rows share a tile
+MANY_RESULTS = 2**18  # which fill a GPU even if each thread takes several
 _FEWEST_ROW_AXES = 2  # so that a kernel for one batch or one token also serves many
 _MOST_LOADS = 48  # in one body
 
@@ -52,13 +54,19 @@ class Store(NamedTuple):
 
 @dataclass
 class Body:
-    """``is_in_place`` if it stores over memory that it loads."""
+    """``is_in_place`` if it stores over memory that it loads.
+
+    If it ``is_tiled``, each row is one result, and only what a reduction reads has columns.
+    If it ``transposes``, a load runs along its last axis of rows.
+    """
 
     rows: Shape
     stores: list[Store]
     reduces: bool
     is_in_place: bool = False
+    is_tiled: bool = False
     marks: set[Hashable] = field(default_factory=set)  # the work and the loads that it has
+    transposes: bool = False
 
     @property
     def nodes(self) -> list[Node]:
@@ -82,16 +90,18 @@ def bodies_of(pieces: Sequence[Piece], program: Program, new: Container[int]) ->
                 break
         else:
             rows, columns = _axes(piece, parts)
-            reduces = bool(_reductions(parts))
-            store = _Placer(nodes, program, piece).store(rows, columns, reduces=reduces)
-            bodies.append(Body(tuple(piece.sizes[a] for a in rows), [store], reduces, False, marks))
+            sizes = tuple(piece.sizes[axis] for axis in rows)
+            body = Body(sizes, [], bool(_reductions(parts)), False, _is_tiled(piece, parts), marks)
+            body.stores.append(_Placer(nodes, program, piece).store(rows, columns, body))
+            bodies.append(body)
     for body in bodies:
         _join_pairs(body, nodes)
         _split_late(body, nodes)
         if len(body.loads) + len(body.stores) > _MOST_LOADS:
             raise Split("it has too many operands")
     _check_overwrites(bodies, pieces, new)
-    return _padded([_coalesced(body, nodes) for body in bodies], nodes)
+    bodies = _padded([_turned(_coalesced(body, nodes), nodes) for body in bodies], nodes)
+    return [_with_best_tile(body, nodes) if body.is_tiled else body for body in bodies]
 
 
 def _reductions(parts: list[Node]) -> list[Node]:
@@ -102,16 +112,44 @@ def _long_axes(piece: Piece) -> list[int]:
     return [axis for axis, size in enumerate(piece.sizes) if size > 1]
 
 
+def _count(piece: Piece, node: Node) -> int:
+    """How many different elements it has."""
+    places = [each.place for each in below([node]) if each.kind == "load"]
+    strides = zip(*(each.address.strides for each in places), strict=True)
+    sizes = *piece.sizes, max((each.width for each in places), default=1)
+    return math.prod(size for size, steps in zip(sizes, strides, strict=False) if any(steps))
+
+
 def _marks(piece: Piece, parts: list[Node]) -> set[Hashable]:
     """A broadcast operand is cheap to load twice, so it is no reason to share a body."""
-
-    def count(place: Place) -> int:
-        sizes = zip((*piece.sizes, place.width), place.address.strides, strict=True)
-        return math.prod(size for size, stride in sizes if stride)
-
     loads = [node for node in parts if node.kind == "load"]
-    large = [each for each in loads if count(each.place) >= math.prod(piece.sizes)]
+    large = [each for each in loads if _count(piece, each) >= math.prod(piece.sizes)]
     return {*uses_in(parts), *((each.buffer, each.place.address.offset) for each in large)}
+
+
+def _is_tiled(piece: Piece, parts: list[Node]) -> bool:
+    """Whether its reductions are strided, or have many results that share all they read."""
+    results, reductions = math.prod(piece.sizes), _reductions(parts)
+
+    def is_shared(node: Node, reduction: Node) -> bool:
+        terms: int = results * reduction.detail.order.width
+        return results >= MANY_RESULTS and 8 * _count(piece, node) <= terms
+
+    def suits(node: Node) -> bool:
+        order, loads = node.detail.order, [n for n in below([node]) if n.kind == "load"]
+        is_product = order.tree and all(is_shared(each, node) for each in loads)
+        return results <= node.detail.rows and bool(order.is_strided or is_product)
+
+    if all(map(suits, reductions)):
+        for reduction in reductions:
+            for node in below(reduction.inputs):
+                if node.kind == "apply" and node.detail.is_math and is_shared(node, reduction):
+                    raise Split("it would be computed many times", node.detail.step)
+        return bool(reductions)
+    if any(node.detail.order.is_strided for node in reductions):
+        unsuited = next(node for node in reductions if not suits(node))
+        raise Split("its result is spread in another shape", unsuited.detail.step)
+    return False
 
 
 def _axes(piece: Piece, parts: list[Node]) -> tuple[list[int], list[int]]:
@@ -119,6 +157,8 @@ def _axes(piece: Piece, parts: list[Node]) -> tuple[list[int], list[int]]:
     axes, reductions = _long_axes(piece), _reductions(parts)
     if not reductions:
         return axes[:-1], axes[-1:]
+    if _is_tiled(piece, parts):
+        return axes, []
     read = [node.place.address for node in below(reductions) if node.place]
     free = [axis for axis in axes if not any(address.strides[axis] for address in read)]
     widths = [node.detail.order.width for node in reductions]
@@ -144,6 +184,8 @@ def _fitted(
 ) -> Store | None:
     """The piece as one more store of the body, if it belongs there."""
     rows, columns = _axes(piece, parts)
+    if body.is_tiled != _is_tiled(piece, parts):
+        return None
     if body.reduces and not _reductions(parts):
         axes = _long_axes(piece)
         rows, columns = axes[: len(body.rows)], axes[len(body.rows) :]
@@ -164,7 +206,7 @@ def _fitted(
     )
     if not fits or not (is_beside or marks & body.marks):
         return None
-    return placer.store(rows, columns, reduces=body.reduces)
+    return placer.store(rows, columns, body)
 
 
 class _Placer:
@@ -174,8 +216,8 @@ class _Placer:
         self._nodes, self._program, self._piece = nodes, program, piece
         self._placed: dict[Node, Node] = {}
 
-    def store(self, rows: list[int], columns: list[int], *, reduces: bool) -> Store:
-        self._rows, self._columns, self._reduces = rows, columns, reduces
+    def store(self, rows: list[int], columns: list[int], body: Body) -> Store:
+        self._rows, self._columns, self._body = rows, columns, body
         write, (offset, strides) = self._piece.write, self._piece.address
         access = self._access(Place(Affine(offset, (*strides, 0)), 1))
         return Store(write.target.buffer, access, self._node(self._piece.value), write.name)
@@ -194,7 +236,7 @@ class _Placer:
                 self._placed[node] = self._selected(inputs[0], access)
             elif node.kind == "load" and not inputs and self._is_half_of_pairs(node, access):
                 odd = access.offset % 2
-                whole = _widened(access._replace(offset=access.offset - odd), self._reduces)
+                whole = _widened(access._replace(offset=access.offset - odd), self._body.reduces)
                 inputs = (self._nodes.like(node, (), whole),)
                 self._placed[node] = self._nodes("part", node.dtype, inputs, ("even", "odd")[odd])
             else:
@@ -204,7 +246,7 @@ class _Placer:
     def _is_half_of_pairs(self, load: Node, access: Access) -> bool:
         """An aligned pair lies within one word, so its other half can be loaded too."""
         is_aligned = self._program.buffers[load.buffer].alignment >= 2 * load.dtype.itemsize
-        return is_aligned and _takes_alternate_columns(access)
+        return is_aligned and not self._body.is_tiled and _takes_alternate_columns(access)
 
     def _selected(self, norm: Node, access: Access) -> Node:
         width, use = norm.detail.order.width, norm.detail
@@ -337,7 +379,57 @@ def _coalesced(body: Body, nodes: Nodes) -> Body:
         return access._replace(rows=rows, columns=columns)
 
     rows = tuple(size for _, size in merged)
-    return Body(rows, with_accesses(body.stores, moved, nodes), body.reduces, body.is_in_place)
+    return replace(body, rows=rows, stores=with_accesses(body.stores, moved, nodes))
+
+
+def _with_best_tile(body: Body, nodes: Nodes) -> Body:
+    """With the two axes last for which a tile needs the fewest fetches to a result."""
+    walks = [(each.access.rows, 1) for each in body.stores]
+    for load in body.loads:  # a gathered one jumps wherever its index moves
+        places = [each.place for each in below([load]) if each.kind == "load"]
+        strides = [load.place.rows, *([2 * step for step in each.rows] for each in places[:-1])]
+        walks.append((tuple(map(sum, zip(*strides, strict=True))), max(p.width for p in places)))
+
+    def cost(tile: tuple[int, ...]) -> float:
+        """A warp's lanes lie along the second axis, and it loads for each row in turn."""
+        down, along = tile
+        height, breadth = min(body.rows[down], 32), min(body.rows[along], 32)
+        fetches = sum(
+            steps * (height if strides[down] else 4) * (breadth if strides[along] > 1 else 1)
+            for strides, steps in walks
+        )
+        return fetches / (height * breadth)
+
+    axes = range(len(body.rows))
+    tile = min(reversed([*itertools.permutations(axes, 2)]), key=cost)
+    return _ending_in(tile, body, nodes)
+
+
+def _turned(body: Body, nodes: Nodes) -> Body:
+    """With that axis of rows last along which a load is dense, if one is."""
+    loads = [each.place for each in body.loads if not each.inputs]
+    across = [x for x in loads if x.columns and x.columns[0][1] > 2 and 1 in x.rows]
+    axes = [x.rows.index(1) for x in across if not _wastes_tiles(x, body.rows)]
+    is_paired = any(each.paired for each in (*loads, *(store.access for store in body.stores)))
+    if body.reduces or is_paired or not axes:
+        return body
+    return replace(_ending_in(axes[:1], body, nodes), transposes=True)
+
+
+def _wastes_tiles(access: Access, rows: Shape) -> bool:
+    """Few elements always get tiles, so that a short length needs no other kernel."""
+    is_large = math.prod(rows) * access.width > 8 * MANY_RESULTS
+    return is_large and min(access.width, rows[access.rows.index(1)]) < 16
+
+
+def _ending_in(axes: Sequence[int], body: Body, nodes: Nodes) -> Body:
+    order = *(axis for axis in range(len(body.rows)) if axis not in axes), *axes
+
+    def moved(access: Access) -> Access:
+        return access._replace(rows=tuple(access.rows[axis] for axis in order))
+
+    rows = tuple(body.rows[axis] for axis in order)
+    return replace(body, rows=rows, stores=with_accesses(body.stores, moved, nodes))
 
 
 def _padded(bodies: list[Body], nodes: Nodes) -> list[Body]:
@@ -345,7 +437,9 @@ def _padded(bodies: list[Body], nodes: Nodes) -> list[Body]:
     works = [[node.kind for node in body.nodes] for body in bodies]
     for body, work in zip(bodies, works, strict=True):
         alike = (each for each, its in zip(bodies, works, strict=True) if its == work)
-        more = max(_FEWEST_ROW_AXES, *(len(each.rows) for each in alike)) - len(body.rows)
+        more = max(_FEWEST_ROW_AXES + body.is_tiled, *(len(each.rows) for each in alike)) - len(
+            body.rows
+        )
         body.rows = (1,) * more + body.rows
         body.stores = with_accesses(body.stores, functools.partial(_with_axes, more), nodes)
     return bodies

@@ -12,7 +12,7 @@ from portable_fusions.backends.registry import TABLE, Registry
 from portable_fusions.compiler import primitives, reductions
 from portable_fusions.compiler.nodes import Table, Use
 from portable_fusions.compiler.primitives import Primitive
-from portable_fusions.compiler.reductions import Reduction
+from portable_fusions.compiler.reductions import Reduction, Rows
 from portable_fusions.spec import HALF_DTYPES, Unsupported, dtype_name
 
 
@@ -20,7 +20,7 @@ from portable_fusions.spec import HALF_DTYPES, Unsupported, dtype_name
 class Choices:
     """``rejection`` says why a :class:`Use`'s question was answered with no, or gives None.
 
-    ``objection`` says why the op of this name must stay eager's, given its width if it reduces.
+    ``objection`` says why the op of this name must stay eager's, given a width to compile in.
     """
 
     registry: Registry
@@ -71,16 +71,16 @@ class Choices:
         operands: tuple[str, ...],
         options: Mapping[str, Any],
         dtypes: tuple[torch.dtype, torch.dtype],
-        shape: tuple[int, int],
+        rows: Rows,
     ) -> Use:
-        """For an input of ``shape``, as rows and width, and with its dtype and the result's."""
-        if reason := self.objection(name, shape[1]):
+        """``dtypes`` are the input's and the result's."""
+        if not rows.is_strided and (reason := self.objection(name, rows.width)):
             raise Unsupported(reason)
-        orders = reductions.candidates(row, self.registry, dtypes[0], *shape)
+        orders = reductions.candidates(row, self.registry, dtypes[0], rows)
         for order in orders:
-            question = name, *dtypes, order
+            question = name, *dtypes, order.kind
             if not (reason := self.rejection(question)):
                 eager, has_rival = getattr(torch.ops.aten, name), order is not orders[-1]
                 given = row.name, step, row, row.formula, operands, options, *dtypes, eager
-                return Use(*given, question, has_rival, order, shape[0])
+                return Use(*given, question, has_rival, order, rows.number)
         raise Unsupported(reason)

@@ -1,20 +1,24 @@
 """The template without reductions. The work is a flat list of short vectors of columns.
 
-So neither a width nor a length is compiled in.
+So neither a width nor a length is compiled in. For a transposition, that list is in tiles.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from portable_fusions.compiler.arranging import Access
 from portable_fusions.compiler.kernel import Binding, Kernel
 from portable_fusions.compiler.nodes import uses_in
 from portable_fusions.compiler.writing import Stream, Tile, Writer, listed
 from portable_fusions.layout import WIDEST_ACCESS
-from portable_fusions.spec import Unsupported
+from portable_fusions.spec import Shape, Unsupported
 
 _HOST_BOUND = 2**21  # elements below which launching takes longer than running
+_TILE = 32, 64  # rows and columns
+
+Count = Callable[[Binding], int]
 
 
 def _span(access: Access) -> int:
@@ -32,7 +36,8 @@ class FlatWriter(Writer):
         widest = stores[spans.index(self._widest)]
         moved = self._lanes * itemsize
         # Two bytes at a time, addressing costs more than fusing saves over eager's flat kernels.
-        if moved == 2 and self._widest > _HOST_BOUND and len(uses_in(self.nodes)) < 4:
+        is_long = self._widest > _HOST_BOUND and not self.body.transposes
+        if moved == 2 and is_long and len(uses_in(self.nodes)) < 4:
             raise Unsupported("eager is faster on an odd number of elements")
         # Short accesses need more in flight.
         block = self.tuning.block * min(4, WIDEST_ACCESS // moved)
@@ -41,6 +46,16 @@ class FlatWriter(Writer):
 
         def columns(on: Binding) -> int:
             return _span(on.place(*widest[:2], is_store=True)[1]) // self._lanes
+
+        block = math.prod(_TILE) // self._lanes if self.body.transposes else block
+        count = self._find_tile(columns) if self.body.transposes else self._find_run(columns, block)
+        lines = [self.stored(each, Tile(0, self._lanes << each.access.paired)) for each in stores]
+        self.store_all(lines)
+        warps = self.tuning.block // self.tuning.lanes
+        return self.kernel(block, warps, count)
+
+    def _find_run(self, columns: Count, block: int) -> Count:
+        """A program's part of the list. Returns the number of programs."""
 
         def total(on: Binding) -> int:
             return math.prod(on.rows) * columns(on)
@@ -51,10 +66,26 @@ class FlatWriter(Writer):
             "inside = (index < total.to(tl.uint32))[:, None]",
             self.place(columns=columns),
         ]
-        lines = [self.stored(each, Tile(0, self._lanes << each.access.paired)) for each in stores]
-        self.store_all(lines)
-        warps = self.tuning.block // self.tuning.lanes
-        return self.kernel(block, warps, lambda on: -(-total(on) // block))
+        return lambda on: -(-total(on) // block)
+
+    def _find_tile(self, columns: Count) -> Count:
+        """The same in tiles. A warp takes whole sectors of memory, both down and across."""
+        across, down = _TILE[1] // self._lanes, 2 * self._lanes
+
+        def rows(on: Binding) -> Shape:
+            return *on.rows[:-1], -(-on.rows[-1] // _TILE[0])
+
+        def tiles(on: Binding) -> int:
+            return -(-columns(on) // across)
+
+        self.parameter("height", "height", "int32", lambda on: on.rows[-1])
+        self.parameter("breadth", "breadth", "int32", columns)
+        self.head += [
+            "index = vectors(1, program)",
+            self.place(rows, tiles=tiles),
+            f"place, inside = in_tile(place, height, breadth, BLOCK, {across}, {down})",
+        ]
+        return lambda on: math.prod(rows(on)) * tiles(on)
 
     def most_lanes(self, access: Access) -> int:
         return self._lanes << access.paired

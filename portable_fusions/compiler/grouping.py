@@ -14,6 +14,7 @@ from portable_fusions.compiler.kernel import Kernel
 from portable_fusions.compiler.lowering import Write
 from portable_fusions.compiler.program import Program, Ref
 from portable_fusions.compiler.rowwise import RowWriter
+from portable_fusions.compiler.tiled import TileWriter
 from portable_fusions.compiler.writing import Alignment
 from portable_fusions.kernels.tuning import Tuning
 from portable_fusions.spec import Launch, Unsupported
@@ -38,7 +39,7 @@ class Group(NamedTuple):
 
 
 class Left(NamedTuple):
-    """Steps that eager runs."""
+    """Steps that eager runs. A product needs no ``reason``."""
 
     steps: range
     reason: str
@@ -78,7 +79,9 @@ def _stage_from(
             after, reason = getattr(refusal, "after", None), str(refusal)
             count = len(run) // 2 if after is None else max(1, after + 1 - start)
             del run[min(count, len(run) - 1) :]
-    return Left(range(start, start + 1), f"{program.steps[start].name.strip('_')}: {reason}")
+    name = program.steps[start].name.strip("_")
+    reason = "" if lowering.PRODUCTS.search(name) else f"{name}: {reason}"
+    return Left(range(start, start + 1), reason)
 
 
 def _group(program: Program, steps: range, writes: list[Write], tuning: Tuning) -> Group:
@@ -94,7 +97,8 @@ def _group(program: Program, steps: range, writes: list[Write], tuning: Tuning) 
 
 
 def kernel_of(body: Body, tuning: Tuning, alignment: Alignment) -> Kernel:
-    return (RowWriter if body.reduces else FlatWriter)(body, tuning, alignment).write()
+    template = TileWriter if body.is_tiled else RowWriter if body.reduces else FlatWriter
+    return template(body, tuning, alignment).write()
 
 
 def _jobs(kernels: list[Kernel]) -> Iterator[Job]:

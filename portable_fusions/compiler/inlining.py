@@ -14,11 +14,12 @@ from portable_fusions import layout
 from portable_fusions.compiler import indexing
 from portable_fusions.compiler.indexing import Affine, Cut, Factor, Irregular
 from portable_fusions.compiler.lowering import Call, Column, Formula, Gathered, Read, Write
-from portable_fusions.compiler.nodes import Node, Nodes
+from portable_fusions.compiler.nodes import Node, Nodes, below
 from portable_fusions.compiler.program import Ref
 from portable_fusions.spec import Shape
 
 _MOST_ATTEMPTS = 160  # at pieces, beyond one for each write
+_COMMUTATIVE = "{self} * {other}", "{self} + {other}"
 _MOST_NODES = 400  # in one piece
 
 
@@ -72,7 +73,7 @@ def pieces_of(writes: Sequence[Write], kept: Container[int], new: Container[int]
 class _Inliner:
     def __init__(self, writes: Sequence[Write], new: Container[int]) -> None:
         self.fully_gathered: set[Write] = set()
-        self._new, self._nodes = new, Nodes()
+        self._new, self._nodes, self._is_selecting = new, Nodes(), False
         self._attempts = _MOST_ATTEMPTS + len(writes)
         self._known: dict[Hashable, Node] = {}
         self._writes: dict[int, list[tuple[Write, list[Ref]]]] = {}  # the latest first
@@ -126,7 +127,7 @@ class _Inliner:
     def _read(self, view: Ref, place: Affine, sizes: Shape, step: int) -> Node:
         """What the step finds at that place in the view's buffer."""
         sizes = *sizes[:-1], sizes[-1] if place.strides[-1] else 1
-        key = view.buffer, view.dtype, place, sizes[-1], self._version(view.buffer, step)
+        key = view.buffer, view.dtype, place, sizes, self._version(view.buffer, step)
         if key not in self._known:
             if len(self._known) > _MOST_NODES:
                 raise Split("it is too long")
@@ -148,12 +149,16 @@ class _Inliner:
 
     def _value(self, value: Formula, write: Write, views: Sequence[Ref], walk: _Walk) -> Node:
         if isinstance(value, Call):
-            inputs = (self._value(each, write, views, walk) for each in value.inputs)
+            inputs = [self._value(each, write, views, walk) for each in value.inputs]
+            if value.use.formula in _COMMUTATIVE:  # so that either spelling is one kernel
+                inputs.sort(key=self._nodes.rank, reverse=True)
             return self._nodes.of_use(value.use, *inputs)
         view, sizes = views[value.view], walk.sizes
         place = walk.address(view)
         if isinstance(value, Column):
             norm = self._value(value.norm, write, views, walk)
+            if any(map(_is_across, below(norm.inputs[:1]))):
+                raise Split("its rows are not dense", write.step - 1)
             width = sizes[-1] if place.strides[-1] else 1
             return self._nodes("select", norm.dtype, (norm,), place=Place(place, width))
         if isinstance(value, Gathered):
@@ -167,20 +172,50 @@ class _Inliner:
         return self._read(view, place, sizes, write.step)
 
     def _gathered(self, value: Gathered, write: Write, views: Sequence[Ref], walk: _Walk) -> Node:
-        """Both come from memory: a probe could not keep a computed index within its bounds."""
-        source, indices = views[value.view], views[value.by]
-        for view in (source, indices):
-            if view.buffer in self._new or self._version(view.buffer, write.step):
-                raise Split("what it selects from, or by, is computed", write.step - 1)
+        """What it selects from is computed only where it selects: each load takes the index."""
+        source, indices, gather = views[value.view], views[value.by], value.gather
+        if self._is_selecting:
+            raise Split("only some of what it selects may be used", write.step)
+        if indices.buffer in self._new or self._version(indices.buffer, write.step):
+            # A probe could not keep a computed index within its bounds.
+            last = self._version(indices.buffer, write.step)
+            raise Split("its indices are computed", last.step if last else write.step - 1)
         at = walk.address(indices)
         moving = (size for size, stride in zip(walk.sizes, at.strides, strict=True) if stride)
         if math.prod(moving) >= value.indices and not _overlaps(at, walk.sizes):
             self.fully_gathered.add(write)
         index, place = self._read(indices, at, walk.sizes, write.step), walk.address(source)
-        width = walk.sizes[-1] if place.strides[-1] else 1
-        return self._nodes(
-            "load", source.dtype, (index,), value.gather, source.buffer, Place(place, width)
-        )
+        place = Affine(place.offset, (gather.stride, *place.strides))  # with an axis for the index
+        self._is_selecting = True
+        try:
+            whole = self._read(source, place, (gather.bound, *walk.sizes), write.step)
+        except (Factor, Cut) as division:
+            if not division.axis:
+                raise Split("what it selects from has several parts", write.step - 1) from None
+            division.axis -= 1
+            raise
+        finally:
+            self._is_selecting = False
+        made: dict[Node, Node] = {}
+        for node in below([whole]):
+            if node.kind == "reduce":
+                raise Split("it selects from a reduction's results", node.detail.step)
+            if node.kind == "load":
+                (offset, (jump, *strides)), width = node.place
+                moved = Place(Affine(offset, tuple(strides)), width)
+                inputs, how = (index,) * bool(jump), gather._replace(stride=jump) if jump else None
+                made[node] = self._nodes("load", node.dtype, inputs, how, node.buffer, moved)
+            else:
+                made[node] = self._nodes.like(node, tuple(made[n] for n in node.inputs), None)
+        if not any(node.kind == "load" and node.inputs for node in made.values()):
+            raise Split("no load would check its indices", write.step - 1)
+        return made[whole]
+
+
+def _is_across(node: Node) -> bool:
+    """Whether it loads a transposed row, of whose fetches one program would use little."""
+    *outer, along = node.place.address.strides if node.kind == "load" else (0,)
+    return along > 2 and 1 in outer
 
 
 def _overlaps(place: Affine, sizes: Shape) -> bool:

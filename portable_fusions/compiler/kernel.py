@@ -16,9 +16,9 @@ _HELPERS = {
     "triton.language.extra": "libdevice",
     "portable_fusions.kernels": "sycl",
     "portable_fusions.kernels.common": (
-        "entry_point larger looked_up rounded rows rsqrt seek smaller unravel vectors"
+        "entry_point in_tile larger looked_up rounded rows rsqrt seek smaller unravel vectors"
     ),
-    "portable_fusions.kernels.sums": "greatest step_of sum_of_squares total_of",
+    "portable_fusions.kernels.sums": "greater greatest step_of sum_of_squares total_of",
     "portable_fusions.kernels.tiles": "halves interleaved pairs span spread",
     "portable_fusions.kernels.welford": "moments",
 }

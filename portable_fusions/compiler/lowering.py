@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -20,11 +21,13 @@ from portable_fusions.compiler.choosing import Choices
 from portable_fusions.compiler.nodes import Gather, Use, names_in
 from portable_fusions.compiler.primitives import ALL, FLOATS, INTEGERS, MASKS, Primitive
 from portable_fusions.compiler.program import Program, Ref, Step
+from portable_fusions.compiler.reductions import Reduction, Rows
 from portable_fusions.spec import Shape, Unsupported, dtype_name
 
 COLUMN = -1  # in place of a buffer: an operand whose address is the column of a norm's row
 BLANKS = "empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"
-GATHERS = "index_select", "embedding"
+GATHERS = "index_select", "embedding", "index", "gather"
+PRODUCTS = re.compile("linear|mm|matmul|einsum|conv|attention|attn")  # always eager's
 _COPIES = {"_to_copy": "self", "clone": "self", "copy": "src", "lift_fresh_copy": "self"}
 _FILLS: dict[str, Any] = {  # each with its value, or the name of that parameter
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
@@ -167,26 +170,61 @@ class _Lowering:
         if inside.count:
             yield from self.copied(inside, source)
 
-    def gather(self) -> Iterator[Write]:
-        given, target = self.step.arguments, self.step.result
-        source, index = (
-            given.get("weight", given.get("self")),
-            given.get("indices", given.get("index")),
+    def repeat(self) -> Iterator[Write]:
+        """Each axis becomes two: the copies, and the elements of one."""
+        whole, source = self.step.result, self.step.operands[0]
+        if not whole.shape:
+            return self.copied(whole, source)
+        source = source.expanded((1,) * (len(whole.shape) - len(source.shape)) + source.shape)
+        axes = zip(
+            self.step.arguments["repeats"], source.shape, whole.strides, source.strides, strict=True
         )
-        if not source.count or not source.shape:
-            raise Unsupported("it selects from an empty tensor or a scalar")
-        axis = given.get("dim", 0) % len(source.shape)
-        after = len(source.shape) - axis - 1
-        index = index.expanded(target.shape[axis : len(target.shape) - after])
-        strides = *source.strides[:axis], *[0] * len(index.shape), *source.strides[axis + 1 :]
-        views = [
-            replace(source, shape=target.shape, strides=strides),
-            replace(
-                index, shape=(*index.shape, *[1] * after), strides=index.strides + (0,) * after
-            ),
+        pairs = [
+            each for count, n, step, its in axes for each in ((count, n * step, 0), (n, step, its))
         ]
-        gather = Gather(self.step.name, source.strides[axis], source.shape[axis])
-        yield self.write(target, views, Gathered(0, 1, gather, index.count), source.dtype)
+        shape, strides, sources = zip(*pairs, strict=True)
+        return self.copied(
+            replace(whole, shape=shape, strides=strides),
+            replace(source, shape=shape, strides=sources),
+        )
+
+    def roll(self) -> Iterator[Write]:
+        given, parts = self.step.arguments, [(self.step.result, self.step.operands[0])]
+        if not given["dims"] or not parts[0][0].shape:
+            raise Unsupported("it rolls a flattened tensor: name the axes")
+        axes = [axis % len(parts[0][0].shape) for axis in given["dims"]]
+        for axis in set(axes):
+            size = self.step.result.shape[axis]
+            shift = (
+                sum(n for n, its in zip(given["shifts"], axes, strict=True) if its == axis) % size
+            )
+            parts = [
+                (target.narrowed(axis, to, length), source.narrowed(axis, start, length))
+                for target, source in parts
+                for to, start, length in ((shift, 0, size - shift), (0, size - shift, shift))
+                if length
+            ]
+        for part in parts:
+            yield from self.copied(*part)
+
+    def gather(self) -> Iterator[Write]:
+        name, target = self.step.name, self.step.result
+        source, [(axis, index), *more] = self.step.operands[0], indices_in(self.step.arguments)
+        if more or index.dtype not in (torch.int32, torch.int64):
+            raise Unsupported("it has a mask or several tensors for an index: use one of integers")
+        if not source.count or not source.shape or (name == "gather" and not index.shape):
+            raise Unsupported("it selects from an empty tensor or a scalar")
+        axis %= len(source.shape)
+        before, after = source.strides[:axis], source.strides[axis + 1 :]
+        strides = *before, *[0] * (len(target.shape) - len(source.shape) + 1), *after
+        if name != "gather":  # whose indices have the result's shape already
+            index = index.expanded(target.shape[axis : len(target.shape) - len(after)])
+            shape = *index.shape, *[1] * len(after)
+            index = replace(index, shape=shape, strides=index.strides + (0,) * len(after))
+        views = [replace(source, shape=target.shape, strides=strides), index]
+        gather = Gather(name, source.strides[axis], source.shape[axis])
+        moving = (size for size, step in zip(index.shape, index.strides, strict=True) if step)
+        yield self.write(target, views, Gathered(0, 1, gather, math.prod(moving)), source.dtype)
 
     def pointwise(self) -> Iterator[Write]:
         name, given, target = self.step.name, self.step.arguments, self.step.result
@@ -226,30 +264,45 @@ class _Lowering:
         row = next((r for r in reductions.BY_NAME[name] if primitives.fits(r.when, given)), None)
         if row is None or not x.shape or not x.count:
             raise Unsupported("no kernel for these arguments")
-        width = x.shape[-1]
-        if row.is_norm:
-            self._check_norm(x, tensors)
-            if options["eps"] is None:
-                options["eps"] = torch.finfo(torch.float32).eps
-        else:
-            self._check_sum(x, target, given.get("dim"))
-            options |= {"dim": [-1], "keepdim": True}
-        dtypes, shape = (x.dtype, target.dtype), (x.count // width, width)
-        use = self.choices.reduction(name, self.index, row, tuple(tensors), options, dtypes, shape)
-        rows = [Read(i, width, each.strides[-1]) for i, each in enumerate(tensors.values())]
+        if not row.is_norm:
+            yield self._sum(row, x, options)
+            return
+        self._check_norm(x, tensors)
+        if options["eps"] is None:
+            options["eps"] = torch.finfo(torch.float32).eps
+        width, dtypes = x.shape[-1], (x.dtype, target.dtype)
+        rows = Rows(x.count // width, width)
+        use = self.choices.reduction(name, self.index, row, tuple(tensors), options, dtypes, rows)
+        reads = [Read(i, width, each.strides[-1]) for i, each in enumerate(tensors.values())]
         views = [each.narrowed(len(each.shape) - 1, 0, 1) for each in tensors.values()]
-        call = Call(use, tuple(rows))
-        value = Column(call, len(views)) if row.is_norm else call
-        if row.is_norm:
-            views.append(Ref(COLUMN, (width,), (1,), 0, x.dtype))
-        else:
-            tree = use.order and use.order.tree
-            self._check_starts(x, tree.vector if tree else 1, x.strides[:-1])
-            if len(target.shape) < len(x.shape):
-                views = [x.selected(len(x.shape) - 1, 0)]
-            if len(target.shape) < len(views[0].shape):  # one row, and all axes are reduced
-                views = [replace(x, shape=(), strides=())]
-        yield self.write(target, views, value, target.dtype)
+        value = Column(Call(use, tuple(reads)), len(views))
+        yield self.write(target, [*views, Ref(COLUMN, (width,), (1,), 0, x.dtype)], value, x.dtype)
+
+    def _sum(self, row: Reduction, x: Ref, options: Mapping[str, Any]) -> Write:
+        name, target, rank = self.step.name, self.step.result, len(x.shape)
+        is_float = x.dtype in FLOATS and target.dtype in (x.dtype, torch.float32)
+        if not is_float and (x.dtype in FLOATS or target.dtype not in INTEGERS):
+            raise Unsupported(f"no kernel from {dtype_name(x.dtype)} to {dtype_name(target.dtype)}")
+        axes = {axis % rank for axis in options.get("dim") or range(rank)}
+        keeps = options.get("keepdim")
+        strides = (s for axis, s in enumerate(x.strides) if keeps or axis not in axes)
+        starts, dtype = replace(x, shape=target.shape, strides=tuple(strides)), target.dtype
+        if x.count == target.count:
+            if name != "sum" or not is_float:
+                raise Unsupported("its axis has one element: squeeze it instead")
+            use = self.use(name, primitives.SUM_OF_ONE, ("self",), {}, dtype, dtype)
+            return self.write(
+                target, [starts], Call(use, (self.cast(Read(0), x.dtype, dtype),)), dtype
+            )
+        alignment = self.program.alignment(x.buffer, x.offset, x.dtype)
+        rows = reductions.rows_of(x, axes, starts, target, alignment)
+        options = {**options, "dim": [-1], "keepdim": True}
+        use = self.choices.reduction(
+            name, self.index, row, ("self",), options, (x.dtype, dtype), rows
+        )
+        if use.order and use.order.tree:
+            self._check_starts(starts, use.order.tree.vector, starts.strides)
+        return self.write(target, [starts], Call(use, (Read(0, rows.width, rows.stride),)), dtype)
 
     def _check_norm(self, x: Ref, tensors: Mapping[str, Ref]) -> None:
         if len(self.step.arguments["normalized_shape"]) > 1:
@@ -263,28 +316,20 @@ class _Lowering:
         for each in tensors.values():
             self._check_starts(each, 4, ())
 
-    def _check_sum(self, x: Ref, target: Ref, axes: Any) -> None:
-        rank = len(x.shape)
-        axes = {axis % rank for axis in axes} if axes else set(range(rank))
-        if {axis for axis in axes if x.shape[axis] > 1} != {rank - 1}:
-            raise Unsupported("it is not over the last axis alone")
-        if len(axes) > 1 and x.count > x.shape[-1]:
-            raise Unsupported("it is over several axes")
-        is_float = x.dtype in FLOATS and target.dtype in (x.dtype, torch.float32)
-        if not is_float and (x.dtype in FLOATS or target.dtype not in INTEGERS):
-            raise Unsupported(f"no kernel from {dtype_name(x.dtype)} to {dtype_name(target.dtype)}")
-        outer = zip(x.shape[:-1], x.strides, strict=False)
-        if x.strides[-1] != 1 or any(size > 1 and stride <= 1 for size, stride in outer):
-            raise Unsupported("rows are not dense: make the last axis contiguous")
-        if layout.extent(x.shape, x.strides) * x.dtype.itemsize >= 2**31:
-            raise Unsupported("eager reduces 2 GiB or more in parts")
-
     def _check_starts(self, rows: Ref, vector: int, strides: Shape) -> None:
         """Eager adds in another order unless it can read so many elements at a time."""
         alignment = self.program.alignment(rows.buffer, rows.offset, rows.dtype)
         steps = [stride for size, stride in zip(rows.shape, strides, strict=False) if size > 1]
         if math.gcd(vector, alignment // rows.dtype.itemsize, *steps) < vector:
             raise Unsupported(f"a row does not start on a multiple of {vector} elements")
+
+
+def indices_in(arguments: Mapping[str, Any]) -> list[tuple[int, Any]]:
+    """The tensors of indices that one of ``GATHERS`` is given, each with its axis."""
+    given = arguments.get("indices", arguments.get("index"))
+    if isinstance(given, tuple | list):
+        return [(axis, each) for axis, each in enumerate(given) if each is not None]
+    return [(arguments.get("dim", 0), given)]
 
 
 def _checked(number: Any, dtype: torch.dtype) -> Any:
@@ -321,4 +366,6 @@ LOWERINGS: dict[str, Callable[[_Lowering], Iterator[Write]]] = {
     **dict.fromkeys(("cat", "stack"), _Lowering.cat),
     **dict.fromkeys(GATHERS, _Lowering.gather),
     "constant_pad_nd": _Lowering.pad,
+    "repeat": _Lowering.repeat,
+    "roll": _Lowering.roll,
 }

@@ -48,6 +48,11 @@ class Use:
         """Its table's place among a launch's buffers, if it has one."""
         return self.question if self.formula == TABLE else None
 
+    @property
+    def is_math(self) -> bool:
+        """A function from a library or a table, which needs time and registers of its own."""
+        return any("lib." in each for each in getattr(self.row, "formulas", ())) or bool(self.table)
+
     def number(self, name: str, changes: Mapping[str, Any]) -> Any:
         """One that the formula names. A probe may have ``changes`` to the options and the rows."""
         if name == "factor":
@@ -71,6 +76,11 @@ class Gather(NamedTuple):
     name: str
     stride: int
     bound: int
+
+    @property
+    def wraps(self) -> bool:
+        """Whether a negative index counts from the end."""
+        return self.name == "index"
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +108,7 @@ class Nodes:
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Node] = {}
+        self._ranks: dict[Node, int] = {}
 
     def __call__(
         self,
@@ -110,6 +121,13 @@ class Nodes:
     ) -> Node:
         key = kind, dtype, inputs, detail, buffer, place
         return self._made.get(key) or self._made.setdefault(key, Node(*key))
+
+    def rank(self, node: Node) -> int:
+        """The reductions on the longest way down from it."""
+        if node not in self._ranks:
+            below = max(map(self.rank, node.inputs), default=0)
+            self._ranks[node] = below + (node.kind == "reduce")
+        return self._ranks[node]
 
     def of_use(self, use: Use, *inputs: Node) -> Node:
         return self("reduce" if use.order else "apply", use.dtype, inputs, use)

@@ -24,6 +24,7 @@ NUMBERS = FLOATS + INTEGERS
 ALL = NUMBERS + BOOL
 
 ANY_NUMBER = object()  # in ``when``: a Python number, and no tensor
+POSITIVE = object()  # such a number
 ANYTHING = object()  # but None
 
 
@@ -49,8 +50,8 @@ class Primitive:
 
 def fits(when: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
     def holds(wanted: Any, given: Any) -> bool:
-        if wanted is ANY_NUMBER:
-            return isinstance(given, int | float)
+        if wanted is ANY_NUMBER or wanted is POSITIVE:
+            return isinstance(given, int | float) and (wanted is ANY_NUMBER or given > 0)
         return given is not None if wanted is ANYTHING else bool(given == wanted)
 
     return all(holds(wanted, arguments.get(name)) for name, wanted in when.items())
@@ -82,6 +83,7 @@ DERIVED: dict[str, tuple[str, Callable[[float], float]]] = {
 
 _CUBIC = "0.7978845608028654 * tl.fma(0.044715, {self} * {self} * {self}, {self})"
 _SQUARE = "rounded({self} * {self}, {dtype}, GUARD)"
+_FLOORED = "{self} // {other} - ({self} % {other} < 0).to({dtype})"  # Triton's round towards zero
 _UNROUNDED = {"rounding_mode": None}
 
 # The first row that fits is taken.
@@ -100,6 +102,10 @@ TABLE_OF_PRIMITIVES = (
     row("div", "{self} * {inverse}", "{self} * {inverse_in_fp32}", "tl.div_rn({self}, {other})",
         when={"other": ANY_NUMBER, **_UNROUNDED}),
     row("div", "tl.div_rn({self}, {other})", when=_UNROUNDED),
+    row("div", _FLOORED, takes=INTEGERS, when={"other": POSITIVE, "rounding_mode": "floor"}),
+    row("floor_divide", _FLOORED, takes=INTEGERS, when={"other": POSITIVE}),
+    row("remainder", "{self} % {other} + {other} * ({self} % {other} < 0).to({dtype})",
+        takes=INTEGERS, when={"other": POSITIVE}),
     row("reciprocal", "tl.div_rn(1.0, {self})"),
     # Triton's own minus loses the sign of zero. Rounding changes nothing, but keeps it in 16 bits.
     row("neg", "{self} * -1.0"),
@@ -200,6 +206,8 @@ def _cast(formula: str, **traits: Any) -> Primitive:
     return row("to", formula, eager=lambda self, dtype: self.to(dtype), **traits)
 
 
+# Eager starts from +0, so -0 is lost.
+SUM_OF_ONE = row("sum", "{self} + 0.0", doubtful=True, eager=lambda self: self[..., None].sum(-1))
 CONSTANT = row("full", "{value}", takes=ALL)
 _WIDENED, _NARROWED = _cast("{self}", kind="exact"), _cast("{self}")
 # The zero is an argument, and so hides a cast from the compiler. That would go straight to bf16,

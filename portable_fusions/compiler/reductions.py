@@ -1,18 +1,26 @@
-"""The primitives over the last axis, and the orders that a vendor's registry offers for each."""
+"""The primitives that reduce, and the orders that a vendor's registry offers for each.
+
+A row is the elements that make one result, along whichever axes they lie.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from portable_fusions import layout
 from portable_fusions.backends.registry import Registry
+from portable_fusions.compiler import indexing
+from portable_fusions.compiler.program import Ref
 from portable_fusions.kernels.orders import ANY_ROWS, NormOrder, Tree
-from portable_fusions.spec import Unsupported
+from portable_fusions.spec import Shape, Unsupported
 
 WIDEST_TILE = 8192
+_SETTLED = 1024  # rows, from which their number changes no order
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +66,59 @@ BY_NAME = {
 # fmt: on
 
 
+class Rows(NamedTuple):
+    """``number`` rows of ``width`` elements that are ``stride`` apart, as eager finds them.
+
+    If it finds neighbouring rows nearer than that, a thread of its takes so many ``together``.
+    """
+
+    number: int
+    width: int
+    stride: int = 1
+    together: int = 0
+
+    @property
+    def is_strided(self) -> bool:
+        return self.stride != 1 or self.together > 0
+
+
+def rows_of(x: Ref, axes: set[int], starts: Ref, target: Ref, alignment: int) -> Rows:
+    """Those of ``x`` along these axes. Their ``starts`` have the shape of the result."""
+    along = replace(x, shape=tuple(n if i in axes else 1 for i, n in enumerate(x.shape)))
+    [along] = indexing.coalesced(along, [])
+    if len(along.shape) > 1:
+        raise Unsupported("its axes are apart in memory: reduce one at a time")
+    [width], [stride] = along.shape, along.strides
+    _, starts = indexing.coalesced(target, [starts])  # eager goes by the result's order
+    together = 0
+    if starts.shape and starts.strides[-1] <= stride:
+        steps = alignment // x.dtype.itemsize, stride, starts.shape[-1], *starts.strides[:-1]
+        together = math.gcd(4, *steps) if starts.strides[-1] == 1 else 1
+    if target.count * target.dtype.itemsize >= 2**31:
+        raise Unsupported("its result has 2 GiB or more: reduce it in parts")
+    shape, strides = (*starts.shape, width), (*starts.strides, stride)
+    _check_parts(shape, strides, x.dtype.itemsize, whole=1 + bool(together))
+    return Rows(target.count, width, stride, together)
+
+
+def _check_parts(shape: Shape, strides: Shape, itemsize: int, whole: int) -> None:
+    """Eager halves the longest axis until a part is under 2 GiB. The last ``whole`` axes, and
+    many rows, must be left to each part, or its order is another."""
+    if max((layout.extent(shape, strides) - 1) * itemsize + 1, math.prod(shape)) < 2**31:
+        return
+    extents = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    axis = extents.index(max(extents))
+    if axis >= len(shape) - whole or math.prod(shape[:-1]) < 3 * _SETTLED or 0 in strides:
+        raise Unsupported("eager cuts the rows of 2 GiB or more: reduce a slice at a time")
+    for half in {shape[axis] // 2, -(-shape[axis] // 2)}:
+        _check_parts((*shape[:axis], half, *shape[axis + 1 :]), strides, itemsize, whole)
+
+
 class Order(NamedTuple):
     """How one row of ``width`` is added up, when eager is given any number of ``rows`` in a range.
 
     A norm has its ``norm`` and ``threads``, and the others a ``tree``. Integers need neither.
+    The last two fields are those of :class:`Rows`.
     """
 
     width: int
@@ -70,21 +127,32 @@ class Order(NamedTuple):
     threads: int = 0
     tree: Tree | None = None
     keeps_last: bool = False  # of equal maxima
+    is_strided: bool = False
+    together: int = 0
+
+    @property
+    def kind(self) -> Order:
+        """What a verdict holds for. Across rows, eager's order changes only at powers of two."""
+        return self._replace(width=1 << self.width.bit_length() - 1) if self.is_strided else self
 
 
 def candidates(
-    reduction: Reduction, registry: Registry, dtype: torch.dtype, rows: int, width: int
+    reduction: Reduction, registry: Registry, dtype: torch.dtype, rows: Rows
 ) -> list[Order]:
     """Likeliest first. Raises :class:`Unsupported` if there is none."""
+    width = rows.width
     widest = reduction.widest if dtype.is_floating_point else WIDEST_TILE
     if not 1 < width <= widest:
         raise Unsupported(f"width {width} is not from 2 to {widest}")
+    is_known = dtype.is_floating_point and all(each.knows_strides for each in registry.sums)
+    if rows.is_strided and not is_known:
+        raise Unsupported("rows are not dense: make the reduced axis last and contiguous")
     if not dtype.is_floating_point:
         return [Order(width)]
     if reduction.is_norm:
-        found = list(_of_norm(reduction, registry, rows, width))
+        found = list(_of_norm(reduction, registry, rows.number, width))
     else:
-        found = list(_of_sum(reduction, registry, dtype, rows, width))
+        found = list(_of_sum(reduction, registry, dtype, rows))
     if not found:
         raise Unsupported(f"the registry has no order for {reduction.name}")
     return list(dict.fromkeys(found))
@@ -99,10 +167,12 @@ def _of_norm(reduction: Reduction, registry: Registry, rows: int, width: int) ->
 
 
 def _of_sum(
-    reduction: Reduction, registry: Registry, dtype: torch.dtype, rows: int, width: int
+    reduction: Reduction, registry: Registry, dtype: torch.dtype, rows: Rows
 ) -> Iterator[Order]:
+    vectors = (1,) if rows.is_strided else reduction.vectors if dtype.itemsize == 2 else (4,)
     for order in registry.sums:
-        for vector in reduction.vectors if dtype.itemsize == 2 else (4,):
-            tree, alike = order.tree(rows, width, vector)
-            for keeps_last in (False, True) if reduction.method == "maximum" else (False,):
-                yield Order(width, alike, tree=tree, keeps_last=keeps_last)
+        for vector in vectors:
+            find = order.tree_across if rows.together else order.tree
+            tree, alike = find(rows.number, rows.width, rows.together or vector)
+            for last in (False, True) if reduction.method == "maximum" else (False,):
+                yield Order(rows.width, alike, None, 0, tree, last, rows.is_strided, rows.together)

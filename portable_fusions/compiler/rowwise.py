@@ -13,10 +13,10 @@ import torch
 
 from portable_fusions.compiler.arranging import NARROW, Access, Store
 from portable_fusions.compiler.kernel import Kernel
-from portable_fusions.compiler.nodes import Node, Use, below, uses_in
+from portable_fusions.compiler.nodes import Node, below, uses_in
 from portable_fusions.compiler.reductions import WIDEST_TILE, Order
 from portable_fusions.compiler.writing import Stream, Tile, Writer, listed
-from portable_fusions.spec import Pointer, Unsupported
+from portable_fusions.spec import Unsupported
 
 _MOST_STEPS_HELD = 12  # of a norm's row, in registers. A wider one is read again, from the cache
 
@@ -28,12 +28,14 @@ def _padded(width: int) -> int:
 def _takes_steps(node: Node) -> bool:
     """Whether a program's threads stand for eager's, and walk the row as those do."""
     method, order = node.detail.row.method, node.detail.order
-    return bool(method == "moments" or (order.norm and order.width > 4 * order.threads))
+    is_long = method == "moments" and not 4 < order.width <= NARROW
+    return bool(is_long or (order.norm and order.width > 4 * order.threads))
 
 
-def _is_math(use: Use) -> bool:
-    """A function from a library or a table, which needs registers of its own."""
-    return any("lib." in each for each in getattr(use.row, "formulas", ())) or bool(use.table)
+def _threads(node: Node) -> int:
+    """Those of eager's LayerNorm that a tile has."""
+    order = node.detail.order
+    return int(order.threads if _takes_steps(node) else _padded(order.width) // 4)
 
 
 def _is_read_twice(node: Node) -> bool:
@@ -85,7 +87,9 @@ class RowWriter(Writer):
         if self._stepping:
             threads = self._stepping.threads
             itemsize = max((node.dtype.itemsize for node in self.body.loads), default=2)
-            room = tuning.held_bytes // (2 if any(map(_is_math, uses_in(self.nodes))) else 1)
+            room = tuning.held_bytes // (
+                2 if any(use.is_math for use in uses_in(self.nodes)) else 1
+            )
             steps = min(_MOST_STEPS_HELD, room // (4 * itemsize))
             return tuning.rows, threads // tuning.lanes or 1, self._widest <= 4 * threads * steps
         elements, padded = 8 * tuning.block * tuning.depth, _padded(min(self._widest, WIDEST_TILE))
@@ -145,10 +149,8 @@ class RowWriter(Writer):
 
     @contextlib.contextmanager
     def _loop(self, width: int, length: int) -> Iterator[Tile]:
-        self.say(f"for step in range({-(-width // length)}):")
-        outside, self.indent = dict(self.known), "    "
-        yield Tile(None, length)
-        self.known, self.indent = outside, ""
+        with self.block(f"for step in range({-(-width // length)}):"):
+            yield Tile(None, length)
 
     def _at(self, tile: Tile) -> str:
         if ("at", tile) not in self.known:
@@ -205,11 +207,12 @@ class RowWriter(Writer):
 
     def _moments(self, node: Node) -> dict[str, str]:
         use, order = node.detail, node.detail.order
-        tiles = [self.full(node.inputs[0], tile) for tile in self._spans(order)]
-        norm = order.norm
+        spans = self._spans(order) if _takes_steps(node) else [Tile(0, _padded(order.width))]
+        tiles, norm = [self.full(node.inputs[0], tile) for tile in spans], order.norm
         traits = norm.hardware_reciprocal, not norm.rounds_squares, norm.swaps_across_waves
-        shape = ", ".join(map(str, (order.width, order.threads, norm.lanes, *traits)))
-        mean, m2, zero = self.fresh("mean"), self.fresh("m2"), f"({self._recording()} >> 1)"
+        sizes = order.width, _threads(node), order.threads, norm.lanes
+        shape = ", ".join(map(str, (*sizes, *traits)))
+        mean, m2, zero = self.fresh("mean"), self.fresh("m2"), f"({self.is_recording()} >> 1)"
         self.say(f"{mean}, {m2} = moments({listed(tiles)}, {zero}.to(tl.float32), {shape})")
         eps = self.number(use, "eps")
         return {
@@ -294,11 +297,6 @@ class RowWriter(Writer):
         given["input"] = self.full(node.inputs[0], tile)
         return self.applied(use, given | found)
 
-    def _recording(self) -> str:
-        return self.parameter(
-            "record", "record", "int32", lambda on: int(on.statistics is not None)
-        )
-
     def _recorded(self, reductions: list[Node]) -> tuple[Node, ...]:
         """The reductions, and the fp32 values that are made of them and then spread over a row."""
         follow = set(reductions)
@@ -312,28 +310,20 @@ class RowWriter(Writer):
         )
 
     def _record(self, nodes: tuple[Node, ...]) -> None:
-        """A wrong order rarely shows in 16-bit results, so the gate asks for the statistics too."""
         if not nodes:
             return
         for node in nodes:
             if node.kind == "apply":
                 self._statistics[node] = {"value": self.value(node, Tile(0, 1))}
         count, position = sum(len(self._statistics[node]) for node in nodes), 0
-        self.parameter(
-            "statistics",
-            "statistics",
-            "tensor",
-            lambda on: Pointer(on.statistics, 0, torch.float32),
-        )
-        self.say(f"if {self._recording()} != 0:  # only while it is checked")
-        self.indent = "    "
-        self.say(f"slots = statistics + {count} * index[:, None]")
-        for node in nodes:
-            found = self._statistics[node]
-            if "mean" in found:
-                at = self.let("at", f"tl.arange(0, {node.detail.order.threads})[None, :]")
-                both = f"tl.where({at} == 0, {found['mean']}, {found['rstd']})"
-                self.say(f"tl.store(slots + {position} + {at}, {both}, {at} < 2)")
-            else:
-                self.say(f"tl.store(slots + {position}, {next(iter(found.values()))})")
-            position += len(found)
+        with self.recording():
+            self.say(f"slots = statistics + {count} * index[:, None]")
+            for node in nodes:
+                found = self._statistics[node]
+                if "mean" in found:
+                    at = self.let("at", f"tl.arange(0, {_threads(node)})[None, :]")
+                    both = f"tl.where({at} == 0, {found['mean']}, {found['rstd']})"
+                    self.say(f"tl.store(slots + {position} + {at}, {both}, {at} < 2)")
+                else:
+                    self.say(f"tl.store(slots + {position}, {next(iter(found.values()))})")
+                position += len(found)

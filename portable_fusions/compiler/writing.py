@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import abc
 import collections
+import contextlib
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from portable_fusions.compiler.nodes import Node, Use, names_in, uses_in
 from portable_fusions.compiler.primitives import Primitive
 from portable_fusions.kernels.tuning import Tuning
 from portable_fusions.layout import WIDEST_ACCESS, inverse
-from portable_fusions.spec import Pointer, dtype_name
+from portable_fusions.spec import Pointer, Shape, dtype_name
 
 _MOST_NAMED = 6  # steps in a kernel's name
 
@@ -111,6 +112,30 @@ class Writer(abc.ABC):
     def say(self, line: str) -> None:
         self.lines.append(self.indent + line)
 
+    @contextlib.contextmanager
+    def block(self, heading: str) -> Iterator[None]:
+        """A loop or a branch, whose variables are not known after it."""
+        self.say(heading)
+        outside = dict(self.known), self.indent
+        self.indent += "    "
+        yield
+        self.known, self.indent = outside
+
+    def is_recording(self) -> str:
+        return self.parameter(
+            "record", "record", "int32", lambda on: int(on.statistics is not None)
+        )
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        """A wrong order rarely shows in 16-bit results, so the gate asks for ``statistics`` too."""
+        self.parameter(
+            "statistics",
+            "statistics",
+            "tensor",
+            lambda on: Pointer(on.statistics, 0, torch.float32),
+        )
+        return self.block(f"if {self.is_recording()} != 0:  # only while it is checked")
+
     def let(self, stem: str, expression: str) -> str:
         name = self.fresh(stem)
         self.say(f"{name} = {expression}")
@@ -125,10 +150,10 @@ class Writer(abc.ABC):
             self._parameters[key] = Parameter(name, kind, value)
         return self._parameters[key].name
 
-    def place(self, **inner: Callable[[Binding], int]) -> str:
+    def place(self, shape: Callable[[Binding], Shape] = lambda on: on.rows, **inner: Any) -> str:
         """The line that finds ``index`` along the body's axes, and then along these."""
         sizes = {
-            f"size_{axis}": lambda on, axis=axis: on.rows[axis]
+            f"size_{axis}": lambda on, axis=axis: shape(on)[axis]
             for axis in range(1, len(self.body.rows))
         } | inner
         for name, size in sizes.items():
@@ -164,13 +189,16 @@ class Writer(abc.ABC):
         return stream
 
     def _vector(self, buffer: int, access: Access, dtype: torch.dtype) -> int:
-        if not access.columns or access.columns[-1][1] != 1:
-            return 1
+        lanes, strides = self.run_of(access)
         loads = (node for node in self.nodes if (node.buffer, node.place) == (buffer, access))
-        strides = *access.rows, *(stride for _, stride in access.columns[:-1])
         most = min(WIDEST_ACCESS, self._alignment(buffer, access.offset, dtype)) // dtype.itemsize
-        jumps = [load.detail.stride for load in loads if load.inputs]
-        return math.gcd(most, self.most_lanes(access), *strides, *jumps)
+        return math.gcd(most, lanes, *strides, *(n.detail.stride for n in loads if n.inputs))
+
+    def run_of(self, access: Access) -> tuple[int, Shape]:
+        """The neighbouring elements that one access may take, and the strides between such runs."""
+        if not access.columns or access.columns[-1][1] != 1:
+            return 1, ()
+        return self.most_lanes(access), (*access.rows, *(step for _, step in access.columns[:-1]))
 
     def column_stride(self, stream: Stream, axis: int) -> str:
         """In the stream's vectors."""
@@ -224,18 +252,13 @@ class Writer(abc.ABC):
         stream = self.stream(node.buffer, node.place, node.dtype, is_store=False)
         pointers, mask = self.reach(stream, node.place, tile)
         if node.inputs:
-            index, gather = self.value(node.inputs[0], tile), node.detail
-            bound = self.parameter(
-                (node, "bound"), "bound_", "int64", lambda on: on.gather(gather).bound
-            )
+            (index, valid), gather = self._index(node, tile), node.detail
             stride = self.parameter(
                 (node, "jump"),
                 "jump_",
                 "int64",
                 lambda on: on.gather(gather).stride // stream.vector,
             )
-            valid = self.let("valid", f"({index} >= 0) & ({index} < {bound})")
-            self.say(f'tl.device_assert({valid}, "index out of range in self")')
             pointers += f" + {index} * {stride} * {stream.vector}"
             mask = f"({mask}) & {valid}" if mask else valid
         is_float = node.dtype.is_floating_point
@@ -243,6 +266,20 @@ class Writer(abc.ABC):
         rest += ', eviction_policy="evict_last"' * (self.is_reused(node.place) and not node.inputs)
         widening = ".to(tl.float32)" * (widened and is_float and node.dtype != torch.float32)
         return self.let("x", f"tl.load({pointers}{rest}){widening}")
+
+    def _index(self, load: Node, tile: Tile) -> tuple[str, str]:
+        """A gathered load's index, and whether that is in range."""
+        index, gather = self.value(load.inputs[0], tile), load.detail
+        key = load.inputs[0], gather._replace(stride=0)
+        if (index, key) not in self.known:
+            bound = self.parameter(key, "bound_", "int64", lambda on: on.gather(gather).bound)
+            at = index
+            if gather.wraps:
+                at = self.let("wrapped", f"tl.where({index} < 0, {index} + {bound}, {index})")
+            valid = self.let("valid", f"({at} >= 0) & ({at} < {bound})")
+            self.say(f'tl.device_assert({valid}, "index out of range in self")')
+            self.known[index, key], self.known[index, key, "valid"] = at, valid
+        return self.known[index, key], self.known[index, key, "valid"]
 
     def number(self, use: Use, name: str) -> str:
         """An argument, in the dtype that the use computes in."""

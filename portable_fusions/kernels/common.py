@@ -51,6 +51,24 @@ def unravel(index: tl.tensor, sizes: tl.tuple, inverses: tl.tuple) -> tl.tuple:
     return (index,) + place  # noqa: RUF005
 
 
+# fmt: off
+@triton.jit
+def in_tile(
+    tile: tl.tuple, height: tl.tensor, breadth: tl.tensor,
+    BLOCK: tl.constexpr, ACROSS: tl.constexpr, DOWN: tl.constexpr,
+) -> tl.tuple:
+    """From a tile's place, those of its vectors and their mask. Each DOWN neighbours go down."""
+    at = tl.arange(0, BLOCK).to(tl.uint32)
+    row = tile[len(tile) - 2] * (BLOCK // ACROSS) + at // (DOWN * ACROSS) * DOWN + at % DOWN
+    column = tile[len(tile) - 1] * ACROSS + at // DOWN % ACROSS
+    place: tl.tuple = ()
+    for i in tl.static_range(len(tile) - 2):
+        place += (tile[i],)
+    place += (row, column)
+    return place, ((row < height.to(tl.uint32)) & (column < breadth.to(tl.uint32)))[:, None]
+# fmt: on
+
+
 @triton.jit
 def _unsigned(stride: tl.tensor) -> tl.tensor:
     """None is negative. Knowing that, the compiler multiplies in one instruction, not three."""

@@ -17,11 +17,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from portable_fusions import costs
 from portable_fusions.compat import launching
 from portable_fusions.device import Device
 from portable_fusions.kernels import threads
 from portable_fusions.spec import Launch, Pointer, ToolchainError
 
+_EMPTY = "import triton\n@triton.jit\ndef empty(x):\n    pass\n"
 _C = "a C compiler (install gcc, or point CC at one)"
 _INTEL = (
     "a C++ compiler (install g++, or point CXX at one), Level Zero's headers "
@@ -55,8 +57,7 @@ def check_toolchain(target: str) -> None:
 @functools.cache
 def start_toolchain(device: Device, target: str) -> None:
     """Triton is slow to start and to make its first kernel, so let it do both meanwhile."""
-    source = "import triton\n@triton.jit\ndef empty(x):\n    pass\n"
-    launch = Launch(source, 1, (Pointer(None, 0, torch.int8),), (), {})
+    launch = Launch(_EMPTY, 1, (Pointer(None, 0, torch.int8),), (), {})
     Binary(launch, device, target).compile_ahead()
 
 
@@ -107,11 +108,18 @@ class Binary:
         self._launch, self._device, self._target = launch, device, target
         self._function = function_of(launch)
         self._direct: Callable[[int], Any] | None = None
-        self._has_run = False
+        self._has_run = self._is_counted = False
 
     @property
     def is_direct(self) -> bool:
         return self._direct is not None
+
+    def _compiled(self, launch: Launch) -> Any:
+        if self._is_counted or launch.source is _EMPTY:
+            return compiled(launch, self._target)
+        self._is_counted = True
+        with costs.spent("compiles", getattr(self._function, "__name__", "a kernel")):
+            return compiled(launch, self._target)
 
     def compile_ahead(self) -> None:
         """Fill Triton's cache in another thread. A failure is left for the first launch to meet."""
@@ -125,7 +133,7 @@ class Binary:
                 check_toolchain(self._target)
                 building = threads.start((self, launching.outline), build_launcher)
                 hashing.join()
-                made = compiled(self._launch, self._target)
+                made = self._compiled(self._launch)
                 building.join()
                 launching.launchers.build(made)  # in case the outline did not serve
 
@@ -153,7 +161,7 @@ class Binary:
         check_toolchain(self._target)
         try:
             try:
-                direct = launching.direct_call(compiled(launch, self._target))
+                direct = launching.direct_call(self._compiled(launch))
                 call, handles = direct(launch.programs)
                 call(stream, *handles, *arguments)
                 self._direct = direct

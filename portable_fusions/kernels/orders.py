@@ -58,6 +58,14 @@ class Tree(NamedTuple):
     paired: int = 1
     vector: int = 1
 
+    @property
+    def folds(self) -> list[int]:
+        """How far apart the threads are that each fold joins, from the first fold to the last."""
+        halves = [self.threads >> level for level in range(1, self.threads.bit_length())]
+        within = [far for far in halves if self.paired <= far < self.across]
+        neighbours = [far for far in reversed(halves) if far < self.paired]
+        return [*within, *neighbours, *(far for far in halves if far >= self.across)]
+
 
 @dataclass(frozen=True)
 class SumOrder:
@@ -71,6 +79,7 @@ class SumOrder:
     counts_elements: bool = False  # to shape the block, where the others count vectors
     shares_from: int = 256  # elements to a thread, from where the whole block sums one row
     shared: Literal["across first", "down first", "neighbours", "never"] = "across first"
+    knows_strides: bool = True  # whether it also holds for rows that are not contiguous
 
     def tree(self, rows: int, width: int, vector: int) -> tuple[Tree, range]:
         """The sum of these rows, and the row counts that get the same."""
@@ -98,6 +107,20 @@ class SumOrder:
         elif width == 2 * self.lanes:  # adding two elements does what the first halving would
             across = width
         return Tree(across, across, paired, vector), alike
+
+    def tree_across(self, rows: int, width: int, together: int) -> tuple[Tree, range]:
+        """The same, where rows lie side by side and a thread takes so many of them ``together``."""
+        across = min(_floor_power_of_two(rows // together), self.lanes)
+        fewest = across * together
+        alike = range(fewest, _ENDLESS if across == self.lanes else 2 * fewest, together)
+        down = min(_floor_power_of_two(width), self.threads // fewest)
+        threads = down if width >= min(16 * down, self.shares_from) else 1
+        if math.ceil(width / threads) >= self.shares_from:
+            longest = (self.shares_from - 1) * threads
+            raise Unsupported(
+                f"eager may share over {longest} terms among blocks: sum fewer at once"
+            )
+        return Tree(threads, threads), alike
 
 
 def factor_of_mean(rows: int, width: int) -> float:

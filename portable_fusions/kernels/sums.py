@@ -72,6 +72,13 @@ def sum_of_squares(
     return folded(total, LANES, 1)
 
 
+@triton.jit
+def greater(first: tl.tensor, second: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
+    """One step of a maximum. Of equal values, eager keeps the first or the LAST."""
+    stays = first > second if LAST else first >= second
+    return tl.where(stays | (first != first), first, second)
+
+
 # fmt: off
 @triton.jit
 def greatest(

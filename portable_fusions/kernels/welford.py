@@ -3,6 +3,7 @@
 Eager gives a row to THREADS threads. Each runs Welford's update over every THREADS-th group of four
 elements; the states are then folded pairwise, lanes first and waves second. Below, one position
 along a tile's last axis stands for one of those threads. ``orders.NormOrder`` has the variations.
+A short row's tile leaves out the threads that have no element.
 """
 
 import triton
@@ -52,18 +53,22 @@ def fold(
     The formula is not symmetric, so both threads compute it in that order and end with the same
     state. EQUAL is the count of every thread if they all agree, and 0 if not.
     """
-    # One 64-bit exchange needs half the barriers of two.
+    IS_REAL: tl.constexpr = OFFSET < mean.shape[1]
     state = m2.to(tl.uint32, bitcast=True).to(tl.uint64) << 32
-    other = partner(state | mean.to(tl.uint32, bitcast=True).to(tl.uint64), OFFSET)
+    if IS_REAL:  # one 64-bit exchange needs half the barriers of two
+        other = partner(state | mean.to(tl.uint32, bitcast=True).to(tl.uint64), OFFSET)
+    else:
+        other = tl.zeros(mean.shape, tl.uint64)
     other_mean = other.to(tl.uint32).to(tl.float32, bitcast=True)
     other_m2 = (other >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
     upper = (tl.arange(0, mean.shape[1])[None, :] & OFFSET) != 0
     if EQUAL:
-        count_a = tl.full(mean.shape, EQUAL, tl.float32)
-        count_b = count_a
-        inverse = hardware_reciprocal(2.0 * EQUAL, zero) if HARDWARE else 1.0 / (2 * EQUAL)
+        BOTH: tl.constexpr = 2.0 * EQUAL if IS_REAL else 1.0 * EQUAL
+        count_a = tl.full(mean.shape, BOTH - EQUAL, tl.float32)
+        count_b = tl.full(mean.shape, EQUAL, tl.float32)
+        inverse = hardware_reciprocal(BOTH, zero) if HARDWARE else 1.0 / BOTH
     else:
-        other_count = partner(count, OFFSET)
+        other_count = partner(count, OFFSET) if IS_REAL else tl.zeros(count.shape, tl.int32)
         count_a = tl.where(upper, count, other_count).to(tl.float32)
         count_b = tl.where(upper, other_count, count).to(tl.float32)
         count += other_count
@@ -83,35 +88,38 @@ def fold(
 @triton.jit
 def moments(
     tiles: tl.tuple, zero: tl.tensor,
-    WIDTH: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr,
+    WIDTH: tl.constexpr, USED: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr,
     HARDWARE: tl.constexpr, FMA: tl.constexpr, SWAP: tl.constexpr,
 ) -> tl.tuple:
-    """The row's mean and its sum of squared deviations, in every thread."""
-    STEP: tl.constexpr = 4 * THREADS
+    """The row's mean and its sum of squared deviations, in each of the USED threads."""
+    STEP: tl.constexpr = 4 * USED
     tiles = steps_of(tiles, STEP)
     WHOLE: tl.constexpr = WIDTH // STEP
-    mean = tl.zeros((tiles[0].shape[0], THREADS), tl.float32)
+    mean = tl.zeros((tiles[0].shape[0], USED), tl.float32)
     m2 = tl.zeros(mean.shape, tl.float32)
     count = tl.full(mean.shape, 4 * WHOLE, tl.int32)
     for i in tl.static_range(WHOLE):
         mean, m2 = push(tiles[i], mean, m2, zero, 4 * i, HARDWARE, FMA)
     if WIDTH % STEP:
-        has_tail = 4 * tl.arange(0, THREADS)[None, :] < WIDTH % STEP
+        has_tail = 4 * tl.arange(0, USED)[None, :] < WIDTH % STEP
         tail_mean, tail_m2 = push(tiles[WHOLE], mean, m2, zero, 4 * WHOLE, HARDWARE, FMA)
         mean = tl.where(has_tail, tail_mean, mean)
         m2 = tl.where(has_tail, tail_m2, m2)
         count = tl.where(has_tail, count + 4, count)
 
-    EQUAL: tl.constexpr = 0 if WIDTH % STEP else WIDTH // THREADS
+    EQUAL: tl.constexpr = 0 if WIDTH % STEP else WIDTH // USED
+    WAVE: tl.constexpr = USED if USED < LANES else LANES
     for level in tl.static_range(6):
         if LANES >> level > 1:
             mean, m2, count = fold(
-                mean, m2, count, zero, LANES >> level + 1, EQUAL << level, HARDWARE, False
+                mean, m2, count, zero, LANES >> level + 1,
+                EQUAL * ((WAVE - 1 << level) // LANES + 1), HARDWARE, False,
             )
     for level in tl.static_range(5):
         if THREADS >> level > LANES:
             mean, m2, count = fold(
-                mean, m2, count, zero, THREADS >> level + 1, EQUAL * LANES << level, HARDWARE, SWAP
+                mean, m2, count, zero, THREADS >> level + 1,
+                EQUAL * WAVE * ((USED - 1 << level) // THREADS + 1), HARDWARE, SWAP,
             )
     return mean, m2
 # fmt: on

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import abc
 import copy
+import inspect
+import itertools
 import sys
 import types
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from portable_fusions import compat
+from portable_fusions import compat, costs
 from portable_fusions.compat import module_state
+from portable_fusions.kernels import threads
+from portable_fusions.regions.finding import has_method, modules_of
 from portable_fusions.runtime import ledger
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.spec import Decision
@@ -44,10 +47,10 @@ class Group:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.is_part = False
+        self.is_part = self.has_run = self.has_fused = False
         self.parts: dict[Hashable, Any] = {}
-        self.ledger: ledger.Ledger = defaultdict(int)
-        self.outcome: Outcome | None = None
+        self.account = costs.Account()
+        self.instances: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Group:
         twin = type(self)(self.name)
@@ -56,7 +59,7 @@ class Group:
 
     def summary(self) -> Outcome | None:
         """What has become of their code, or None if it has not been looked at."""
-        return self.outcome
+        return None
 
     def part(self, key: Hashable, kind: type[Part], name: str) -> Part:
         part: Part = self.parts.get(key) or self.parts.setdefault(key, kind(name))
@@ -76,14 +79,13 @@ def _of_the_method(name: str) -> Any:
 class Forward(abc.ABC):
     """Stands in a module's ``__dict__`` as ``forward``, and passes for the bound method there.
 
-    Without a group it only passes calls on. ``skipped`` is why it was not put there, and ``role``
-    is the module's name in its parent.
+    Without a group it only passes calls on. ``skipped`` is why it was not put there.
     """
 
     # No __dict__, which functools.wraps would copy into a hook library's wrapper.
     __slots__ = (
         *("__name__", "__qualname__", "__weakref__", "_function", "_kind", "_module", "_state"),
-        *("_class_namespace", "group", "role", "skipped"),
+        *("_class_namespace", "group", "skipped"),
     )
 
     def __new__(cls, first: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +94,7 @@ class Forward(abc.ABC):
         return super().__new__(cls) if is_ours else types.MethodType(first, *args)
 
     def __init__(
-        self, module: torch.nn.Module, group: Group | None, role: str, skipped: str | None = None
+        self, module: torch.nn.Module, group: Group | None, skipped: str | None = None
     ) -> None:
         # Weakly, so that `del model` frees its memory at once. Whoever still holds this then gets
         # the module back from its class and its attributes, as a method would have kept it alive.
@@ -103,8 +105,10 @@ class Forward(abc.ABC):
         self._class_namespace = next(vars(k) for k in type(module).__mro__ if "forward" in vars(k))
         self.__name__ = getattr(self._function, "__name__", "forward")
         self.__qualname__ = getattr(self._function, "__qualname__", "forward")
-        self.group, self.role = group, role
+        self.group = group
         self.skipped = skipped
+        if group:
+            group.instances.add(module)
         _forwards[module] = (lambda: self) if skipped else weakref.ref(self)
 
     def retire(self) -> None:
@@ -139,7 +143,7 @@ class Forward(abc.ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         module, group = copy.deepcopy((self._owner(), self.group), memo)
-        return forward_of(module) or type(self)(module, group, self.role)
+        return forward_of(module) or type(self)(module, group)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle as the class's own method: a saved model is unpatched, and loads without us."""
@@ -158,13 +162,14 @@ class Forward(abc.ABC):
         group = self.group
         if group is None:
             return self._method()(*args, **kwargs)
-        token = ledger.owner.set(group.ledger)
+        token, group.has_run = costs.owner.set(group.account), True
         try:
             if type(module).forward is not self._function:
                 return self._run_changed(module, group, args, kwargs)
             return self.run(module, group, args, kwargs)
         finally:
-            ledger.owner.reset(token)
+            costs.owner.reset(token)
+            threads.finish()
 
     def _run_changed(self, module: torch.nn.Module, group: Group, args: Any, kwargs: Any) -> Any:
         """The class has a new ``forward``. A method that was kept, as by a hook, is the old one."""
@@ -172,7 +177,9 @@ class Forward(abc.ABC):
             reason = "its class's forward has changed, and a hook still calls the old one"
             ledger.record(group.name, Decision(None, reason))
             return self._function(module, *args, **kwargs)
-        successor = self._state["forward"] = type(self)(module, group, self.role)
+        if not has_method(module):
+            return _from_its_class(module)(*args, **kwargs)
+        successor = self._state["forward"] = type(self)(module, group)
         self.retire()
         return successor.run(module, group, args, kwargs)
 
@@ -181,8 +188,9 @@ class Forward(abc.ABC):
         """What the module's own ``forward`` would return."""
 
 
-def comes_from(module: torch.nn.Module, package: str) -> bool:
-    return any(kind.__module__.startswith(package) for kind in type(module).__mro__)
+def _from_its_class(module: torch.nn.Module) -> Any:
+    forward = inspect.getattr_static(type(module), "forward")
+    return forward.__get__(module, type(module)) if hasattr(type(forward), "__get__") else forward
 
 
 def has_own_forward(module: torch.nn.Module) -> bool:
@@ -192,14 +200,12 @@ def has_own_forward(module: torch.nn.Module) -> bool:
     return forward is not None and forward != types.MethodType(type(module).forward, module)
 
 
-def hooks_in(modules: list[torch.nn.Module]) -> str | None:
-    """What would be missed if these modules were not called."""
+def hook_of(module: torch.nn.Module) -> str | None:
+    """What would be missed if this module were not called, beside its class's ``forward``."""
     if module_state.has_global_forward_hooks():
-        return "a global module hook is registered"
-    for module in modules:
-        if module_state.has_hooks(module) or has_own_forward(module):
-            return f"a {type(module).__name__} inside it has {_hook_of(module)}"
-    return None
+        return "a global module hook"
+    is_replaced = has_own_forward(module) and not isinstance(vars(module)["forward"], Forward)
+    return _hook_of(module) if is_replaced or module_state.has_hooks(module) else None
 
 
 def _hook_of(module: torch.nn.Module) -> str:
@@ -212,7 +218,7 @@ def _hook_of(module: torch.nn.Module) -> str:
 def needs_gradients(module: torch.nn.Module, values: Iterable[Any]) -> str | None:
     if torch.is_grad_enabled() and any(
         isinstance(value, torch.Tensor) and value.requires_grad
-        for value in (*values, *module.parameters())
+        for value in itertools.chain(values, module.parameters())
     ):
         return "gradients are needed: call it under torch.no_grad()"
     return None
@@ -222,13 +228,14 @@ def patched_modules(model: Any) -> list[tuple[torch.nn.Module, Forward]]:
     return [(module, forward) for module in modules_of(model) if (forward := forward_of(module))]
 
 
-def modules_of(model: Any) -> list[torch.nn.Module]:
-    if isinstance(model, torch.nn.Module):
-        return list(model.modules())
-    components = getattr(model, "components", None)
-    if not isinstance(components, Mapping):
-        raise TypeError(
-            f"expected a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}"
+def all_patched() -> list[tuple[torch.nn.Module, Forward]]:
+    return [(module, forward) for module in [*_forwards] if (forward := forward_of(module))]
+
+
+def groups_in(model: Any) -> list[Group]:
+    groups = (forward.group for _, forward in patched_modules(model))
+    return [
+        *dict.fromkeys(
+            each for each in groups if each and not each.is_part and type(each) is not Group
         )
-    roots = (part for part in components.values() if isinstance(part, torch.nn.Module))
-    return list(dict.fromkeys(module for root in roots for module in root.modules()))
+    ]

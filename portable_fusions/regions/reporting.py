@@ -2,54 +2,55 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from portable_fusions.regions import tables
-from portable_fusions.regions.forwards import Group, patched_modules
-from portable_fusions.runtime import ledger
+from portable_fusions import costs
+from portable_fusions.regions import finding, reasons, roots
+from portable_fusions.regions.forwards import Group, groups_in, patched_modules
+from portable_fusions.regions.pieces import Regions
 from portable_fusions.runtime.ledger import Outcome
 
 SCHEMA_VERSION = 1
+_MOST_LEFT = 5
+
+Work = Counter[tuple[str, str | None]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """A snapshot of the counts. Print it, or read ``to_dict()``."""
 
-    _calls: Counter[ledger.Entry]
-    _blocks: tuple[dict[str, Any], ...] = ()
+    _data: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
-        calls = sorted(self._calls.items(), key=lambda item: (item[0][0], -item[1], item[0][2]))
-        return {
-            "schema_version": SCHEMA_VERSION,
-            "fused": sum(count for (_, kernel, *_), count in calls if kernel),
-            "eager": sum(count for (_, kernel, *_), count in calls if not kernel),
-            "calls": [
-                {"op": op, "kernel": kernel, "reason": reason, "error": error, "count": count}
-                for (op, kernel, reason, error), count in calls
-            ],
-            "blocks": list(self._blocks),
-        }
+        return copy.deepcopy(self._data)
 
-    def __str__(self) -> str:
-        data = self.to_dict()
-        lines = [f"{data['fused']} fused calls, {data['eager']} eager"]
+    def __repr__(self) -> str:
+        data = self._data
+        lines = [data["verdict"]] if data["verdict"] else []
+        if len(data["components"]) > 1:
+            lines += [f"  {each['name']}: {each['verdict']}" for each in data["components"]]
+        lines += ["Largest left to eager:"] * bool(data["left"])
+        lines += [f"  {x['share']:>6.1%} {x['what']}: {x['reason']}" for x in data["left"]]
+        lines.append(f"{data['fused']} fused calls, {data['eager']} eager")
         for call in data["calls"]:
             how = f"fused by {call['kernel']}" if call["kernel"] else "eager"
             lines.append(f"  {call['count']:>6} x {call['op']}: {how} ({call['reason']})")
         for block in data["blocks"]:
             lines.append(f"{block['instances']} x {block['block']}: {describe_chains(block)}")
             lines += [f"  {note}" for note in describe_rest(block)]
+        spent = ((kind, *data[kind].values()) for kind in costs.KINDS)
+        lines.append(", ".join(f"{n} {kind} in {seconds:.1f} s" for kind, n, seconds in spent))
         return "\n".join(lines)
 
 
 def describe_chains(block: dict[str, Any]) -> str:
     if block["chains"] is None:
         return "not traced"
-    return ", ".join(f"{n} {op}" for op, n in block["chains"].items()) or "no chain matched"
+    return ", ".join(f"{n} {op}" for op, n in block["chains"].items()) or "nothing to fuse"
 
 
 def describe_rest(block: dict[str, Any]) -> list[str]:
@@ -58,24 +59,92 @@ def describe_rest(block: dict[str, Any]) -> list[str]:
 
 
 def report(model: Any = None) -> Report:
-    """The calls made inside a model since it was patched or, with no model, in this process."""
+    """What has run inside a model since it was patched or, with no model, in this process."""
     if model is None:
-        return Report(Counter(ledger.process.copy()))
+        nothing: dict[str, Any] = {"verdict": None, "status": None, "share": None}
+        lists: dict[str, Any] = {"components": [], "left": [], "blocks": []}
+        return Report({**_counts([costs.process]), **nothing, **lists})
+    components = finding.components_of(model)
+    groups = {name: groups_in(each) for name, each in components.items()}
+    every = [*dict.fromkeys(group for each in groups.values() for group in each)]
+    outcomes = {group: group.summary() for group in every}
+    work = {name: _work(each, outcomes) for name, each in groups.items()}
+    whole = _work(every, outcomes)
+    return Report(
+        {
+            **_counts([part.account for group in every for part in group.with_parts()]),
+            **_verdict(every, whole),
+            "components": [{"name": n, **_verdict(groups[n], work[n])} for n in components],
+            "left": _left(whole),
+            "blocks": _blocks(model, outcomes),
+        }
+    )
+
+
+def _counts(accounts: list[costs.Account]) -> dict[str, Any]:
+    total: Counter[costs.Entry] = sum((Counter(x.calls.copy()) for x in accounts), Counter())
+    calls = sorted(total.items(), key=lambda item: (item[0][0], -item[1], item[0][2]))
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "fused": sum(count for (_, kernel, *_), count in calls if kernel),
+        "eager": sum(count for (_, kernel, *_), count in calls if not kernel),
+        "calls": [
+            {"op": op, "kernel": kernel, "reason": reason, "code": reasons.code_of(reason)}
+            | {"error": error, "count": count}
+            for (op, kernel, reason, error), count in calls
+        ],
+        **{
+            kind: {
+                "count": sum(each.counts[kind] for each in accounts),
+                "seconds": sum(each.seconds.get(kind, 0.0) for each in accounts),
+            }
+            for kind in costs.KINDS
+        },
+    }
+
+
+def _work(groups: list[Group], outcomes: dict[Group, Outcome | None]) -> Work:
+    parts = [each for group in groups for each in group.with_parts() if isinstance(each, Regions)]
+    traced = [outcome.work for group in groups if (outcome := outcomes[group])]
+    return sum([*traced, *(each.left.copy() for each in parts)], Counter())
+
+
+def _verdict(groups: list[Group], work: Work) -> dict[str, Any]:
+    parts = [each for group in groups for each in group.with_parts()]
+    fused = sum(size for (_, reason), size in work.items() if reason is None)
+    if not groups:
+        status, share, verdict = "not_patched", None, "Not patched."
+    elif any(map(roots.has_fused, parts)):
+        status, share = "fused", fused / work.total() if work.total() else 1.0
+        verdict = f"Fused {int(100 * share)}% of the fusable work."
+    elif any(each.has_run for each in parts):
+        cause = reasons.advice_on(roots.cause_in(parts))
+        status, share, verdict = "nothing_fused", 0.0, f"Patched, nothing fused: {cause}."
+    else:
+        status, share, verdict = "not_called", None, "Patched, and not called yet."
+    return {"verdict": verdict, "status": status, "share": share}
+
+
+def _left(work: Work) -> list[dict[str, Any]]:
+    left = [(what, why, size) for (what, why), size in work.most_common() if why and size]
+    return [
+        {"what": what, "share": size / work.total()}
+        | {"reason": reasons.advice_on(why), "code": reasons.code_of(why)}
+        for what, why, size in left[:_MOST_LEFT]
+    ]
+
+
+def _blocks(model: Any, outcomes: dict[Group, Outcome | None]) -> list[dict[str, Any]]:
     skipped: dict[Group, list[str | None]] = {}
     for _, forward in patched_modules(model):
-        if forward.group is not None:
-            skipped.setdefault(forward.group, []).append(forward.skipped)
-    groups = {each for group in skipped for each in group.with_parts()}
-    calls: Counter[ledger.Entry] = sum(
-        (Counter(group.ledger.copy()) for group in groups), Counter()
-    )
-    blocks = [_block(group, reasons) for group, reasons in skipped.items()]
-    blocks.sort(key=lambda block: tables.NAME in (block["chains"] or ()))  # the tables come last
-    return Report(calls, tuple(blocks))
+        is_code = isinstance(forward.group, Regions) and forward.group in outcomes
+        if is_code and (outcomes[forward.group] or not getattr(forward.group, "is_owner", False)):  # type: ignore[index]
+            skipped.setdefault(forward.group, []).append(forward.skipped)  # type: ignore[arg-type]
+    blocks = [_block(group, outcomes[group], each) for group, each in skipped.items()]
+    return sorted(blocks, key=lambda block: block["instances"] == 1)
 
 
-def _block(group: Group, skipped: list[str | None]) -> dict[str, Any]:
-    found = group.summary()
+def _block(group: Group, found: Outcome | None, skipped: list[str | None]) -> dict[str, Any]:
     outcome = found or Outcome()
     notes = [f"{count} left unfused, {what}" for what, count in outcome.unmatched.items()]
     notes += [f"{count} not patched: {why}" for why, count in Counter(skipped).items() if why]

@@ -58,7 +58,7 @@ class _Attributes(dict[str, Any]):
         source = self.get("forward") or getattr(self, "source", None)
         if isinstance(source, Forward) and source.group and id(source.__self__) in memo:  # type: ignore[attr-defined]
             twin = memo[id(source.__self__)]  # type: ignore[attr-defined]
-            install(twin, type(source), copy.deepcopy(source.group, memo), source.role)
+            install(twin, type(source), copy.deepcopy(source.group, memo))
         return copy.deepcopy(self._shown(), memo)
 
 
@@ -72,7 +72,7 @@ def _slots(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
         yield vars(reference), "original_forward"
 
 
-def install(module: torch.nn.Module, kind: type[Kind], group: Group, role: str = "") -> Kind:
+def install(module: torch.nn.Module, kind: type[Kind], group: Group) -> Kind:
     own, forward = types.MethodType(type(module).forward, module), forward_of(module)
     is_bare = vars(module).get("forward") is None
     if is_bare and type(vars(module)) is dict:
@@ -81,12 +81,13 @@ def install(module: torch.nn.Module, kind: type[Kind], group: Group, role: str =
     if is_bare:
         free = [(vars(module), "forward")]
     if free:
-        forward = kind(module, group, role)
+        forward = kind(module, group)
         for place, key in free:
             place[key] = forward
     elif not isinstance(forward, kind):
-        forward = kind(module, group, role, skipped="a hook had already replaced their forward")
+        forward = kind(module, group, skipped="a hook had already replaced their forward")
     forward.group = forward.group or group
+    forward.group.instances.add(module)
     return forward
 
 

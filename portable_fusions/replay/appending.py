@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from portable_fusions import compat, device, layout
-from portable_fusions.regions.chains import APPEND
-from portable_fusions.regions.symbols import Recorder, Symbol
+from portable_fusions.replay.taping import Tape
 from portable_fusions.runtime import ledger
 from portable_fusions.runtime.fused import Fused
+from portable_fusions.runtime.handwritten import APPEND
 from portable_fusions.spec import Tensors, Unsupported
 from portable_fusions.verify import gate
 
 # From a layer's index, its key and its value, to what the cache would return, or else None.
 Append = Callable[[int, torch.Tensor, torch.Tensor], Tensors | None]
 
-_FORMULA = "[{0}, {0}]".format("[cat([keys, key], -2), cat([values, value], -2)]")
 _NO_ROOM = "too little free memory to prepare its launch"
 
 
@@ -62,31 +61,34 @@ def direct_launch(fused: Fused, tensors: Tensors) -> Kept:
 def only_appends(cache: Any, index: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether ``cache.update(key, value, index, ...)`` is the op, stored and returned.
 
-    The code must be transformers' own. It is run on symbols, with no other state for it to read.
+    The code must be transformers' own. It is taped on small tensors, with no other state to read.
     """
     if type(index) is not int or not 0 <= index < len(cache.layers):
         return False
     update = type(cache.layers[index]).update
-    recorder = Recorder()
 
     class StandIn(SimpleNamespace):
         def __getattr__(self, name: str) -> Any:
-            recorder.refuse()
+            raise Unsupported(name)
 
-    keys, values, key, value = (Symbol(recorder, n) for n in ("keys", "values", "key", "value"))
+    keys, values, key, value = tensors = [torch.empty(1, 1, 2, 1, device="meta") for _ in range(4)]
     layer = StandIn(keys=keys, values=values, is_initialized=True)
     whole = StandIn(
         layers=[None] * index + [StandIn(update=update.__get__(layer))],
         offloading=False,
         layer_class_to_replicate=getattr(cache, "layer_class_to_replicate", None),
     )
-    formula = recorder.formula(
-        lambda: (
-            type(cache).update(whole, key, value, index, *args, **kwargs),
-            (layer.keys, layer.values),
-        )
-    )
-    return formula == _FORMULA and len(vars(layer)) == len(vars(whole)) == 3
+    try:
+        with Tape(tensors) as tape:
+            returned = type(cache).update(whole, key, value, index, *args, **kwargs)
+        with Tape(tensors) as expected:
+            APPEND.function(*tensors)
+    except Exception:
+        return False
+    *_, first, second = tape.graph.nodes
+    is_same = str(tape.graph) == str(expected.graph) and not tape.has_asked
+    is_kept = tape.spelled([*returned, layer.keys, layer.values]) == [first, second] * 2
+    return is_same and is_kept and len(vars(layer)) == len(vars(whole)) == 3
 
 
 class Appender:

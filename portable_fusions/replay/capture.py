@@ -1,27 +1,27 @@
 """One form of step as a chain of graphs, cut wherever a layer writes the cache and attends.
 
-Those two run in the gaps, with their true shapes, which is why no bit changes.
+Those two run in the gaps, with their true shapes, which is why no bit changes. The layers go
+through the compiler as one program, so a kernel may span the end of a layer.
 """
 
 from __future__ import annotations
 
-import functools
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions.regions import attending
-from portable_fusions.regions.attending import Lookup
-from portable_fusions.regions.symbols import CONSTANTS
+from portable_fusions.kernels import threads
+from portable_fusions.replay.attending import Lookup, overheard
 from portable_fusions.replay.gaps import Arguments, Gap, Gaps
 from portable_fusions.replay.pools import Pool
-from portable_fusions.replay.steps import Call, Inputs, Opaque, Step, like
+from portable_fusions.replay.steps import CONSTANTS, Call, Inputs, Opaque, Step, like, run
+from portable_fusions.replay.taping import Tape
+from portable_fusions.runtime import ledger, modes
 from portable_fusions.spec import Unsupported
 from portable_fusions.verify import bits
-
-Run = Callable[[Any, list[Call]], Any]  # from the hidden states, through these layers
 
 _KEYS, _VALUES = Opaque(), Opaque()  # what the cache returns
 _IRREGULAR = "its layers do not each write the cache and then call transformers' attention"
@@ -54,15 +54,12 @@ def observe(step: Step, inputs: Inputs) -> Observed:
             heard.append(Attended(args[1], key, value, result[0]))
         return result
 
-    return Observed(step, inputs, heard, _listening(listen, step.run))
+    return Observed(step, inputs, heard, _eagerly(step.hidden, step.calls, listen))
 
 
-def _listening(listen: Callable[..., Any], work: Callable[[], Any]) -> Any:
-    token = attending.listener.set(listen)
-    try:
-        return work()
-    finally:
-        attending.listener.reset(token)
+def _eagerly(hidden: torch.Tensor, calls: list[Call], listen: Callable[..., Any]) -> Any:
+    with modes.mode("off"), ledger.suspended():
+        return run(hidden, [each._replace(layer=overheard(each.layer, listen)) for each in calls])
 
 
 class _Cache(Opaque):
@@ -81,27 +78,50 @@ class _Cache(Opaque):
 
 
 class Capture:
-    """Captures ``run`` on an observed step, and raises unless a replay gives the same bits.
+    """Captures an observed step, and raises unless a replay gives the same bits.
 
-    ``kernel_seconds`` is the part of that time in which the gaps' kernels were verified.
+    ``kernel_seconds`` is the part of that time in which its kernels were compiled and verified.
     """
 
-    def __init__(self, pool: Pool, seen: Observed, run: Run) -> None:
+    def __init__(self, pool: Pool, seen: Observed) -> None:
+        from portable_fusions.capture.graphs import Compiled
+
+        self._buffers = [like(each).copy_(each) for each in seen.inputs.copied]
         self._gaps: list[Gap] = []
-        _, *graphs = pool.capture(functools.partial(self._record, seen, run))
-        self._replay_first, *self._replays = (graph.replay for graph in graphs)
+        cuts: list[Callable[[], None]] = []  # during the capture
+        tape = Tape(self._buffers)
+        graphs = [tape.graph]
+        try:
+            self._tape(seen, tape, cuts)
+            compiled = Compiled(torch.fx.GraphModule({}, tape.graph), is_modules=True)
+            graphs.append(compiled.graph)
+            start = time.perf_counter()
+            compiled.compile_ahead()
+            self._refill(seen)
+            compiled.run(*tape.inputs)
+            threads.finish(at_once=True)
+            self.kernel_seconds, self.outcome = time.perf_counter() - start, compiled.outcome()
+
+            def record(cut: Callable[[], None]) -> None:
+                cuts.append(cut)
+                self._result = compiled.run(*tape.inputs)
+
+            self._replay_first, *self._replays = (each.replay for each in pool.capture(record))
+        finally:  # or a graph's cycles would keep the weights alive
+            for node in (node for graph in graphs for node in graph.nodes):
+                node.meta.clear()
+            cuts.clear()
         self._check(seen)
         start = time.perf_counter()
         self.gaps = Gaps(self._gaps, seen.inputs.cache)
-        self.kernel_seconds = time.perf_counter() - start
+        self.kernel_seconds += time.perf_counter() - start
+        self.outcome.unmatched.update(f"{name}: {why}" for name, why in self.gaps.left.items())
 
-    def _record(self, seen: Observed, run: Run, cut: Callable[[], None]) -> None:
+    def _tape(self, seen: Observed, tape: Tape, cuts: list[Callable[[], None]]) -> None:
+        """The layers' own code, with attention's recorded results."""
         step, inputs, heard, _ = seen
-        self._buffers = [like(tensor) for tensor in inputs.copied]
-        results = [like(attended.result) for attended in heard]
-        self._buffers[0].zero_()  # a graph may not be empty
-        cut()  # this first one is dropped, since in deterministic mode it fills what it allocates
-        cache = _Cache()
+        cache, results = _Cache(), [like(each.result).copy_(each.result) for each in heard]
+        gaps, owner = self._gaps, weakref.ref(self)
 
         def stand_in(value: Any) -> Any:
             place = None if type(value) in CONSTANTS else inputs.places[id(value)]
@@ -110,23 +130,32 @@ class Capture:
             return value if place is None else cache if value is inputs.cache else Opaque(place)
 
         def listen(lookup: Lookup, /, *args: Any, **kwargs: Any) -> Any:
-            is_next = len(cache.updates) - 1 == len(self._gaps) < len(heard)
+            is_next = len(cache.updates) - 1 == (number := len(gaps)) < len(heard)
             if not is_next or args[2] is not _KEYS or args[3] is not _VALUES:
                 raise Unsupported(_IRREGULAR)
             _require_fixed(args[4:], kwargs)
-            cut()
-            result = results[len(self._gaps)]
-            options = Arguments(args[4:], kwargs)
-            self._gaps.append(Gap(*cache.updates[-1], lookup, args[0], args[1], options, result))
+            options, result = Arguments(args[4:], kwargs), results[number]
+            gaps.append(Gap(*cache.updates[-1], lookup, args[0], args[1], options, result))
+            tape.add(attention, (number, args[1], *cache.updates[-1][:2]), result)
             return result, Opaque()
 
+        attention = _attention(owner, cuts)
         calls = [
             Call(layer, tuple(map(stand_in, args)), {k: stand_in(v) for k, v in kwargs.items()})
             for layer, args, kwargs in step.calls
         ]
-        self._result = _listening(listen, lambda: run(self._buffers[0], calls))
-        if not len(cache.updates) == len(self._gaps) == len(heard) == len(calls):
+        with tape:
+            result = _eagerly(self._buffers[0], calls, listen)
+        tape.graph.output(tape.spelled(result))
+        if not len(cache.updates) == len(gaps) == len(heard) == len(calls):
             raise Unsupported(_IRREGULAR)
+
+    def _refill(self, seen: Observed) -> None:
+        """The layers may have written to these."""
+        for buffer, tensor in zip(self._buffers, seen.inputs.copied, strict=True):
+            buffer.copy_(tensor)
+        for gap, attended in zip(self._gaps, seen.heard, strict=True):
+            gap.result.copy_(attended.result)
 
     def _check(self, seen: Observed) -> None:
         """Replay with attention's recorded results in place of the cache and of attention."""
@@ -146,6 +175,19 @@ class Capture:
         self._start(inputs)
         self.gaps.run(inputs, attend, self._replays)
         return self._result.clone()
+
+
+def _attention(owner: Any, cuts: list[Callable[[], None]]) -> Callable[..., Any]:
+    """Stands for each gap in the program."""
+
+    def attention(number: int, query: Any, key: Any, value: Any) -> Any:
+        gaps = owner()._gaps
+        for cut in cuts:
+            cut()
+            gaps[number] = gaps[number]._replace(query=query, key=key, value=value)
+        return gaps[number].result
+
+    return attention
 
 
 def _require_fixed(args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from portable_fusions.capture import watching
 from portable_fusions.compat import namespaces
 
 # Their code is taken to compute and no more. Any other could have an effect, or keep a tensor.
-_FOLLOWED = "torch.nn.", "transformers.", "peft."
+_FOLLOWED = "torch.nn.", "transformers.", "peft.", "kernels."
 _TRUSTED = {"torch", "transformers", "peft", "kernels", "numpy", "packaging", "portable_fusions"}
 
 
@@ -21,6 +22,7 @@ class Code(watching.Watch):
     def __init__(self, kinds: Iterable[type]) -> None:
         super().__init__()
         self._kinds = list(dict.fromkeys(kinds))
+        self.modules: dict[torch.nn.Module, None] = {}  # those that are reached by name
         self._strangers: dict[Any, str | None] = {}
 
     def stranger_in_calls(self, others: Iterable[Any]) -> str | None:
@@ -40,7 +42,9 @@ class Code(watching.Watch):
     def _search(self, ahead: list[Any], kinds: list[type]) -> str | None:
         seen: set[Any] = set()
         while ahead:
-            for each in filter(watching.is_code, watching.functions_in(ahead.pop())):
+            found = watching.functions_in(ahead.pop())
+            self.modules |= {each: None for each in found if isinstance(each, torch.nn.Module)}
+            for each in filter(watching.is_code, found):
                 if not _is_trusted(each):
                     return str(getattr(each, "__qualname__", type(each).__name__))
                 is_followed = namespaces.module_of(each).startswith(_FOLLOWED)
@@ -54,5 +58,5 @@ class Code(watching.Watch):
 
 def _is_trusted(code: Any) -> bool:
     home = namespaces.home_of(code)
-    is_standard = home in sys.stdlib_module_names and home not in ("__main__", "unittest")
+    is_standard = namespaces.is_standard(home) and home != "unittest"
     return is_standard or home in _TRUSTED or isinstance(code, types.ModuleType)

@@ -16,10 +16,10 @@ import torch
 from portable_fusions import compat, device
 from portable_fusions.compat import module_state, namespaces
 from portable_fusions.device import Device
-from portable_fusions.regions.forwards import Forward, Group, hooks_in, needs_gradients
+from portable_fusions.regions.forwards import needs_gradients
+from portable_fusions.regions.roots import Root, RootForward
 from portable_fusions.replay import pools, steps
 from portable_fusions.replay.capture import Capture, Observed, observe
-from portable_fusions.replay.joining import Joined
 from portable_fusions.replay.steps import Inputs, Step
 from portable_fusions.replay.watch import Snapshot, is_hooked
 from portable_fusions.runtime import ledger, modes, obstacles
@@ -65,18 +65,26 @@ class _Epoch:
         self.captures: dict[Hashable, Capture | str] = {}
 
 
-class Decoder(Group):
+class Decoder(Root):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.outcome = Outcome(Counter([_REPLAY]))
         self.epoch: _Epoch | None = None
         self.costs: dict[int, Cost] = {}  # the latest for each batch size
 
+    def summary(self) -> Outcome | None:
+        return self.outcome
 
-class DecoderForward(Forward):
+
+class DecoderForward(RootForward):
     __slots__ = ()
 
-    def run(self, module: torch.nn.Module, group: Decoder, args: Any, kwargs: Any) -> Any:
+    def retire(self) -> None:
+        if isinstance(self.group, Decoder):  # a failed trace's frames may hold that a while
+            self.group.epoch = None
+        super().retire()
+
+    def compute(self, module: torch.nn.Module, group: Decoder, args: Any, kwargs: Any) -> Any:
         epoch = group.epoch
         has_changed = epoch is not None and not epoch.watch.holds(module)
         if has_changed:
@@ -90,7 +98,7 @@ class DecoderForward(Forward):
                     return _run_deferred(module, group, epoch, args, kwargs)
                 reason = epoch.refusal or "its layers have just changed"
             _count(Decision(None, reason))
-        return type(module).forward(module, *args, **kwargs)
+        return super().compute(module, group, args, kwargs)
 
 
 def _count(decision: Decision) -> None:
@@ -120,8 +128,8 @@ def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> s
         return "TunableOp may choose other kernels than a capture holds"
     if reason := stock.eager().foreign_override():
         return reason
-    if reason := hooks_in([]):  # a global one; the watch sees the layers' own
-        return reason
+    if module_state.has_global_forward_hooks():  # the watch sees the layers' own
+        return "a global module hook is registered"
     for options in (kwargs, vars(module.config)):
         if any(key.lstrip("_").startswith("output_") and options[key] for key in options):
             return "hidden states or attention weights are asked for"
@@ -159,11 +167,7 @@ def _may_have_effects(module: torch.nn.Module) -> bool:
 
 def _run_on_twin(module: Any, replaced: dict[str, Any], args: Any, kwargs: Any) -> Any:
     twin = steps.twin(module, **replaced)
-    before = dict(vars(twin))
-    try:
-        return type(module).forward(twin, *args, **kwargs)
-    finally:
-        vars(module).update({k: v for k, v in vars(twin).items() if before.get(k, twin) is not v})
+    return twin.forward(*args, **kwargs)
 
 
 def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
@@ -236,20 +240,17 @@ def _capture(
     where = device.of(seen.step.hidden.device)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        made = _joined_if_possible(where, pool, seen)
+        made = _twice(where, Capture, pool, seen)
     except Exception as error:  # it is someone else's code, on arguments that it never expected
         epoch.captures[form] = why = _reason(error)
         _count(Decision(None, why))
     else:
         taken = None if free is None else free - (where.free_memory() or 0)
-        for_kernels = made.kernel_seconds + made.capture.kernel_seconds
+        for_kernels = made.kernel_seconds
         seconds = time.perf_counter() - start - for_kernels
-        epoch.captures[form] = made.capture
+        epoch.captures[form] = made
         group.costs[len(seen.result)] = Cost(seconds, taken, for_kernels)
-        left = Counter(
-            f"{name}: {why}" for name, why in (made.left | made.capture.gaps.left).items()
-        )
-        group.outcome = Outcome(Counter([_REPLAY]), left)
+        group.outcome = Outcome.joined([Outcome(Counter([_REPLAY])), made.outcome])
         _count(_CAPTURED)
 
 
@@ -257,25 +258,6 @@ def _reason(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
     return f"capture failed ({type(error).__name__}: {first_line(error)})"
-
-
-class _Made(NamedTuple):
-    capture: Capture
-    left: dict[str, str]
-    kernel_seconds: float
-
-
-def _joined_if_possible(where: Device, pool: pools.Pool, seen: Observed) -> _Made:
-    start, seconds = time.perf_counter(), 0.0
-    try:
-        joined = _twice(where, Joined, seen.step.calls, seen.step.hidden)
-        seconds = time.perf_counter() - start
-        return _Made(_twice(where, Capture, pool, seen, joined.run), joined.left, seconds)
-    except Exception as error:
-        if device.is_out_of_memory(error):
-            raise
-        left = {"all that spans a layer's modules": _reason(error)}
-    return _Made(_twice(where, Capture, pool, seen, steps.run), left, seconds)
 
 
 def _twice(where: Device, make: Callable[..., Result], *arguments: Any) -> Result:

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import torch
 
 from portable_fusions import compat
-from portable_fusions.regions.attending import Lookup
-from portable_fusions.regions.chains import APPEND, COPY
-from portable_fusions.regions.symbols import CONSTANTS
 from portable_fusions.replay import appending
-from portable_fusions.replay.steps import Inputs, Opaque
+from portable_fusions.replay.attending import Lookup
+from portable_fusions.replay.steps import CONSTANTS, Inputs, Opaque
 from portable_fusions.runtime import ledger
+from portable_fusions.runtime.fused import Fused
+from portable_fusions.runtime.handwritten import APPEND
 from portable_fusions.spec import Unsupported
+
+COPY = Fused("copy", torch.Tensor.copy_)
 
 
 class Arguments(NamedTuple):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.fx.node import map_aggregate
 
-from portable_fusions.regions.symbols import CONSTANTS
 from portable_fusions.spec import PLAIN, Unsupported
+
+CONSTANTS = bool, int, float, str, type(None), type(Ellipsis), torch.dtype, torch.device
 
 
 class Opaque:
@@ -21,7 +24,7 @@ class Opaque:
         self.index: Any = index
 
     def _refuse(self, *others: Any) -> NoReturn:
-        raise Unsupported("code other than a patched attention reads the mask, positions or cache")
+        raise Unsupported("code other than attention reads the mask, positions or cache")
 
     __bool__ = __eq__ = __getattr__ = __getitem__ = __hash__ = _refuse
 
@@ -71,10 +74,23 @@ def run(hidden: Any, calls: list[Call]) -> Any:
 
 
 def twin(module: torch.nn.Module, **replaced: Any) -> torch.nn.Module:
-    """A shallow copy with some attributes replaced. It shares the module's parts and hooks."""
+    """A shallow copy with some attributes replaced. It shares the module's parts and hooks.
+
+    Its ``forward`` is not patched, and what that assigns to it is assigned to the module.
+    """
     copy = object.__new__(type(module))
-    vars(copy).update(vars(module), **replaced)
+    vars(copy).update(vars(module), forward=functools.partial(_forward, module, weakref.ref(copy)))
+    vars(copy).update(replaced)
     return copy
+
+
+def _forward(module: Any, reference: Any, /, *args: Any, **kwargs: Any) -> Any:
+    copy = reference()
+    before = dict(vars(copy))
+    try:
+        return type(module).forward(copy, *args, **kwargs)
+    finally:
+        vars(module).update({k: v for k, v in vars(copy).items() if before.get(k, copy) is not v})
 
 
 class _Deferred:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from portable_fusions import compat
+from portable_fusions.compat import aten
 from portable_fusions.runtime import obstacles, planning, varying
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.runtime.planning import Request
@@ -23,6 +24,8 @@ from portable_fusions.spec import PLAIN, Tensors, Unsupported
 _MOST_SHAPES, _MOST_PLANS_PER_SHAPE = 512, 16
 _MOST_NUMBERS = 12  # of `others`, each with a plan of its own for one layout
 _MOST_ODD_WIDTHS = 4  # of the reductions in traced code, where a width may be a length
+_MOST_NEWCOMERS = 32  # shapes that each came once
+_FLEETING = "its shapes change from call to call: one gets a plan when it comes again"
 _LONGEST_PAUSE = 256  # calls between two attempts that give no verdict
 
 _address = torch.Tensor.data_ptr
@@ -39,8 +42,27 @@ class _Kept:
     fits: Callable[..., bool]
     offsets: list[int]
     plan: Plan
+    outcome: Outcome
     pause: int = 0
     calls_left: int = 0
+
+
+class _Newcomers:
+    """Planning takes longer than eager, so shapes that never come again must not get plans."""
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+        self._passed_over: set[Hashable] = set()
+
+    def is_one_too_many(self, shape: Hashable, *, is_planned: bool) -> bool:
+        self._in_a_row = max(0, self._in_a_row - 2) if is_planned else self._in_a_row + 1
+        if is_planned or self._in_a_row <= _MOST_NEWCOMERS or shape in self._passed_over:
+            return False
+        if len(self._passed_over) >= _MOST_SHAPES:
+            self._passed_over.clear()
+        self._in_a_row = _MOST_NEWCOMERS
+        self._passed_over.add(shape)
+        return True
 
 
 class Fused:
@@ -63,6 +85,7 @@ class Fused:
         self._kept: dict[Hashable, tuple[_Kept, ...]] = {}
         self._latest: tuple[Any, ...] = (None,) * 5  # of a plan for aligned tensors
         self._odd_widths: set[int] = set()
+        self._newcomers = _Newcomers()
 
     def context(self) -> Hashable:
         """What a plan depends on beside the arguments. Their guard covers autocast."""
@@ -107,6 +130,8 @@ class Fused:
         }
         if not alike and (reason := obstacles.in_arguments(tensors)):
             return self.request(tensors, others).eager(reason)
+        if not self.name and self._newcomers.is_one_too_many(shape, is_planned=bool(alike)):
+            return self.request(tensors, others).eager(_FLEETING, is_fallback=False)
         if numbers not in alike and len(alike) > 1:
             if float in map(type, others) and varying.are_ordinary(others):
                 marks = varying.marked(others)
@@ -133,13 +158,16 @@ class Fused:
         numbers = others and repr(others)
         if (known := alike.get(numbers)) and (known.plan.is_final or known.calls_left > 0):
             known.calls_left -= 1
+            self.outcome = known.outcome
             return known.plan
         request = dataclasses.replace(self.request(tensors, others), varies=varies)
         plan = self.new_plan(request)
         if request.where.is_capturing():  # where eager could not be asked
             return plan
         offsets = [_address(each) & 15 for each in tensors]
-        kept = _Kept(self.context(), numbers, compat.likeness(*tensors), offsets, plan)
+        kept = _Kept(
+            self.context(), numbers, compat.likeness(*tensors), offsets, plan, self.outcome
+        )
         if known:  # a failed attempt is slow, so it must not happen on every call
             kept.pause = kept.calls_left = min(2 * known.pause + 1, _LONGEST_PAUSE)
         if len(self._kept) >= _MOST_SHAPES:
@@ -157,3 +185,10 @@ class Fused:
         request = self.request(tensors, others)
         with contextlib.suppress(Unsupported):
             self.outcome = planning.outcome_of(request.stages(request.program()))
+
+
+class AroundProducts(Fused):
+    """For a function with attention or a convolution in it."""
+
+    def context(self) -> Hashable:
+        return super().context(), *aten.backend_settings()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from portable_fusions.compiler.program import Ref
 from portable_fusions.kernels import threads
 from portable_fusions.runtime import ledger, modes, obstacles, planning
 from portable_fusions.runtime.fused import Fused
+from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.runtime.planning import Request
 from portable_fusions.runtime.plans import Plan, Script
 from portable_fusions.spec import (
@@ -40,6 +42,11 @@ class _Handwritten(Fused):
     dtypes: tuple[torch.dtype, ...] = DTYPES
 
     def new_plan(self, request: Request) -> Plan:
+        plan = self._new_plan(request)
+        self.outcome = Outcome(Counter([plan.decision.kernel] if plan.decision.kernel else []))
+        return plan
+
+    def _new_plan(self, request: Request) -> Plan:
         try:
             request.check()
             try:
@@ -166,7 +173,9 @@ class Projections(_Handwritten):
 
     def _without_kernel(self, request: Request, refusal: Unsupported) -> Plan:
         if self._then is None:
-            return request.refused(refusal)
+            # Three products are eager's own step, and no fallback.
+            plan = request.refused(refusal)
+            return plan._replace(run=lambda tensors, addresses: _projected(*tensors))
         if reason := stock.eager().foreign_override():  # which must not run once more
             raise Unsupported(reason)
         then = Fused(self.name, self._then.function, self._then.calls, note=str(refusal))
@@ -183,3 +192,29 @@ class Projections(_Handwritten):
 
 def _projected(x: torch.Tensor, *weights: torch.Tensor) -> Tensors:
     return tuple([F.linear(x, weight) for weight in weights])
+
+
+def _gated(name: str, activation: str, activate: Callable[..., Any]) -> dict[Any, Projections]:
+    def apart(gate: torch.Tensor, up: torch.Tensor) -> Any:
+        return activate(gate) * up
+
+    def packed(x: torch.Tensor) -> Any:
+        return apart(*x.chunk(2, dim=-1))
+
+    return {
+        (activation, weights): Projections(title, Fused(title, then, [activation]), activation)
+        for weights, title, then in ((2, name, apart), (1, f"packed_{name}", packed))
+    }
+
+
+def _appended(keys: torch.Tensor, values: torch.Tensor, key: Any, value: Any) -> Tensors:
+    return torch.cat([keys, key], dim=-2), torch.cat([values, value], dim=-2)
+
+
+# By their activation and their number of weights.
+GATED = {
+    **_gated("linear_swiglu", "silu", lambda x: F.silu(x)),
+    **_gated("linear_geglu", "gelu", lambda x: F.gelu(x, approximate="tanh")),
+}
+LINEAR_QKV = Projections("linear_qkv")
+APPEND = Append("append_keys_values", _appended)

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from portable_fusions.compat import locks
+from portable_fusions import costs
+from portable_fusions.costs import Entry as Entry
 from portable_fusions.runtime import modes
 from portable_fusions.spec import Decision, FallbackError
 
-Entry = tuple[str, str | None, str, float | None]  # what was called, and the decision's fields
-Ledger = defaultdict[Entry, int]  # a Counter takes twice as long
-
-process: Ledger = defaultdict(int)
-owner: ContextVar[Ledger | None] = ContextVar("portable_fusions.ledger", default=None)
-_counting = locks.new()
 _is_suspended = ContextVar("portable_fusions.ledger.suspended", default=False)
 
 
@@ -26,12 +21,23 @@ class Outcome:
     """What became of a module's code.
 
     ``chains`` counts its kernels, ``unmatched`` what looked fit for one but was left, with why, and
-    ``largest_unfused`` names the calls of the largest chain that eager still runs.
+    ``largest_unfused`` names the calls of the largest chain that eager still runs. ``work``
+    has the bytes that eager would write, by what writes them and by why that is not fused, or None.
     """
 
     chains: Counter[str] = field(default_factory=Counter)
     unmatched: Counter[str] = field(default_factory=Counter)
     largest_unfused: list[str] = field(default_factory=list)
+    work: Counter[tuple[str, str | None]] = field(default_factory=Counter)
+
+    @classmethod
+    def joined(cls, parts: list[Outcome]) -> Outcome:
+        whole = cls(largest_unfused=max((x.largest_unfused for x in parts), key=len, default=[]))
+        for each in parts:
+            whole.chains += each.chains
+            whole.unmatched += each.unmatched
+            whole.work += each.work
+        return whole
 
 
 @contextlib.contextmanager
@@ -42,6 +48,9 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         _is_suspended.reset(token)
+
+
+is_suspended = _is_suspended.get
 
 
 def record(name: str, decision: Decision, *, is_fallback: bool = True) -> None:
@@ -58,9 +67,9 @@ def entry(name: str, decision: Decision) -> Entry:
 
 
 def count(*keys: Entry) -> None:
-    ledger = owner.get()
-    with _counting:
+    owner, process = costs.owner.get(), costs.process.calls
+    with costs.counting:
         for key in keys:
             process[key] += 1
-            if ledger is not None:
-                ledger[key] += 1
+            if owner is not None:
+                owner.calls[key] += 1

@@ -132,7 +132,7 @@ def jobs_of(stages: Sequence[Group | Left]) -> list[Job]:
 
 def outcome_of(stages: Sequence[Group | Left]) -> Outcome:
     names = Counter(kernel.name for job in jobs_of(stages) for kernel in job.kernels)
-    return Outcome(names, Counter(stage.reason for stage in stages if isinstance(stage, Left)))
+    return Outcome(names, Counter(x.reason for x in stages if isinstance(x, Left) and x.reason))
 
 
 def plan(request: Request) -> tuple[Plan, Outcome]:

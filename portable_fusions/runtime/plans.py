@@ -14,7 +14,7 @@ import torch
 from portable_fusions import compat, layout
 from portable_fusions.compat import aten
 from portable_fusions.compiler.grouping import Group, Job, Left
-from portable_fusions.compiler.program import Program, Ref, Result, Step, mapped
+from portable_fusions.compiler.program import Program, Ref, Result, Step, refs_in
 from portable_fusions.device import Device
 from portable_fusions.runtime import varying
 from portable_fusions.spec import Decision, Launch
@@ -65,7 +65,7 @@ class Script:
     """A plan's function in the making. ``t3`` is buffer 3's tensor, and ``a3`` its address."""
 
     def __init__(self, where: Device, inputs: int, marked: tuple[Any, ...] | None = None) -> None:
-        self._marked = marked  # see `varying`
+        self.inputs, self._marked = inputs, marked  # see `varying`
         self._where, self._names = where, {"address": torch.Tensor.data_ptr}
         numbers = range(inputs)
         self._lines = [
@@ -176,22 +176,28 @@ def _wholes(program: Program, stages: Sequence[Group | Left]) -> dict[int, Ref]:
 
 def _write_step(script: Script, step: Step, wholes: Mapping[int, Ref]) -> list[int]:
     """Returns the buffers that it makes."""
-    buffers = list(dict.fromkeys(ref.buffer for ref in step.operands))
-    op, given = step.op, {key: step.arguments[key] for key in step.given}
-    roots_are = {buffer: wholes[buffer] for buffer in buffers}
 
-    def run(*roots: torch.Tensor) -> Any:
-        def tensor(ref: Ref) -> torch.Tensor:
-            root = roots[buffers.index(ref.buffer)]
-            return root if ref == roots_are[ref.buffer] else view(root, ref)
+    def spelled(value: Any) -> str:
+        if isinstance(value, Ref):
+            is_whole = value == wholes[value.buffer]
+            return f"t{value.buffer}" if is_whole else _view_of(script, value, wholes)
+        is_nested = isinstance(value, list) and any(refs_in(value))
+        return f"[{', '.join(map(spelled, value))}]" if is_nested else script.name(value)
 
-        with aten.below_autocast():  # which has had its say already
-            result = op(**{key: mapped(each, tensor) for key, each in given.items()})
-        return result if isinstance(result, tuple | list) else (result,)
-
+    given = ", ".join(f"{key}={spelled(step.arguments[key])}" for key in step.given)
     names = ", ".join(f"t{ref.buffer}" if ref else "_" for ref in step.made)
-    script.say(f"[{names}] = {script.name(run)}({', '.join(f't{each}' for each in buffers)})")
+    targets = f"[{names}]" if aten.returns_several(step.op) else names
+    script.say(f"with {script.name(aten.below_autocast)}():  # which has had its say already")
+    script.say(f"    {targets} = {script.name(aten.unwrapped(step.op))}({given})")
     return [ref.buffer for ref in step.made if ref]
+
+
+def _view_of(script: Script, ref: Ref, wholes: Mapping[int, Ref]) -> str:
+    root = f"t{ref.buffer}"
+    if ref.dtype != wholes[ref.buffer].dtype:
+        return f"{script.name(view)}({root}, {script.name(ref)})"
+    start = f"{root}.storage_offset() + " * (ref.buffer < script.inputs)
+    return f"{root}.as_strided({ref.shape}, {ref.strides}, {start}{ref.offset})"
 
 
 def _returned(script: Script, program: Program, wholes: Mapping[int, Ref]) -> str:
@@ -207,12 +213,6 @@ def _returned(script: Script, program: Program, wholes: Mapping[int, Ref]) -> st
             names[id(result)] = root
             continue
         names[id(result)] = name = f"view_{len(names)}"
-        if ref.dtype == wholes[ref.buffer].dtype:
-            start = f"{root}.storage_offset() + " * (ref.buffer < program.inputs)
-            script.say(
-                f"{name} = {root}.as_strided({ref.shape}, {ref.strides}, {start}{ref.offset})"
-            )
-        else:
-            script.say(f"{name} = {script.name(view)}({root}, {script.name(ref)})")
+        script.say(f"{name} = {_view_of(script, ref, wholes)}")
     listed = "".join(f"{names[id(each)]}, " for each in program.results)
     return f"({listed})" if program.returns_tuple else listed.removesuffix(", ")

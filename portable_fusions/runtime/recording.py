@@ -13,12 +13,13 @@ import torch
 
 from portable_fusions import device, layout
 from portable_fusions.compat import aten
-from portable_fusions.compiler.lowering import GATHERS
+from portable_fusions.compiler.lowering import GATHERS, PRODUCTS, indices_in
 from portable_fusions.compiler.program import Buffer, Program, Ref, Result, Step, mapped, refs_in
 from portable_fusions.device import Device
+from portable_fusions.runtime import opening
 from portable_fusions.spec import Tensors, Unsupported
 from portable_fusions.verify import stock
-from portable_fusions.verify.gate import Deferred
+from portable_fusions.verify.gate import CAPTURING, Deferred
 
 _INDICES = "index", "indices"
 
@@ -83,6 +84,11 @@ class _Recorder(aten.Listener):
             raise Unsupported(reason)
         if op is torch.ops.aten.fill_.Tensor and aten.storage_of(args[1]) not in self._starts:
             return self.hear(torch.ops.aten.fill_.Scalar, (args[0], args[1].item()), {})
+        if (apart := opening.spelled_apart(self, op, args, kwargs)) is not None:
+            return apart
+        is_product = PRODUCTS.search(schema.name)
+        if is_product and self._is_captured:  # its strides are the device's secret
+            raise Deferred(CAPTURING)
         given = schema.by_name(args, kwargs)
         written = [given[name] for name in schema.written]
         if written:
@@ -90,13 +96,10 @@ class _Recorder(aten.Listener):
         elif self._is_captured:
             result = _without_kernels(op, given)
         else:  # what would have been written to an input has not been, so an index may be wrong
-            zeros = {
-                key: torch.zeros_like(given[key])
-                for key in _INDICES
-                if torch.is_tensor(given.get(key))
-            }
+            zeros = {k: mapped(given[k], _zeroed, torch.Tensor) for k in _INDICES if k in given}
             result = op(**given | zeros) if zeros else op(*args, **kwargs)
         parts = result if isinstance(result, tuple | list) else [result]
+        parts = [each if not is_product or torch.is_tensor(each) else None for each in parts]
         if not all(each is None or isinstance(each, torch.Tensor) for each in parts):
             raise Unsupported("it reads a tensor's value")
         known = {aten.storage_of(each) for each in _tensors_in(given)}
@@ -151,11 +154,20 @@ class BoundsCheck(aten.Listener):
         schema = aten.schema_of(op)
         if schema.name in GATHERS:
             given = schema.by_name(args, kwargs)
-            index = next(given[key] for key in _INDICES if key in given)
-            bound = torch.atleast_1d(given[schema.parameters[0]]).shape[given.get("dim", 0)]
-            if ((index < 0) | (index >= bound)).any():
-                raise Deferred("only a call whose indices are in range can verify its kernel")
+            for axis, index in indices_in(given):
+                bound = torch.atleast_1d(given[schema.parameters[0]]).shape[axis]
+                least = -bound if schema.name == "index" else 0
+                if ((index < least) | (index >= bound)).any():
+                    raise Deferred("only a call whose indices are in range can verify its kernel")
         return op(*args, **kwargs)
+
+
+def _zeroed(index: torch.Tensor) -> torch.Tensor:
+    """With its strides, which can decide the result's."""
+    if index.dtype in (torch.bool, torch.uint8):
+        raise Unsupported("a mask's values decide a shape")
+    zeros = index.new_zeros(layout.extent(index.shape, index.stride()))
+    return zeros.as_strided(index.shape, index.stride())
 
 
 def _on_meta(arguments: dict[str, Any]) -> dict[str, Any]:

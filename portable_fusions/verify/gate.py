@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from portable_fusions import backends
+from portable_fusions import backends, costs
 from portable_fusions.compat import locks
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.kernels import launcher
@@ -92,7 +92,9 @@ def admit(
             raise Deferred(CAPTURING)
         with _lock:
             if verdict(where, question) is None:
-                _judge(where, question, name, examine, has_rival)
+                with costs.spent("checks", f"{name} on {where}") as result:
+                    _judge(where, question, name, examine, has_rival)
+                    result.append(rejection(where, question) or VERIFIED)
     found = verdict(where, question)
     if isinstance(found, Rejection):
         raise Unsupported(found.reason)

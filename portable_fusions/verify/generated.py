@@ -89,11 +89,13 @@ def _doubtful(job: Job) -> list[Node]:
 
 def _alone(where: Device, node: Node) -> Kernel:
     use, nodes = node.detail, Nodes()
-    row = Access(0, (0, 0), ((use.order.width if use.order else 8, 1),))
+    is_tiled = bool(use.order and use.order.is_strided)
+    width = use.order.width if use.order else 8
+    row = Access(0, (0, 0, 1), ((width, 8),)) if is_tiled else Access(0, (0, 0), ((width, 1),))
     loads = (nodes("load", each.dtype, (), None, i, row) for i, each in enumerate(node.inputs))
     result = row._replace(columns=()) if use.order else row
     store = Store(len(node.inputs), result, nodes.of_use(use, *loads), use.name)
-    body = Body((1, 1), [store], reduces=bool(use.order))
+    body = Body((1, 1, 8) if is_tiled else (1, 1), [store], bool(use.order), is_tiled=is_tiled)
     return kernel_of(body, backends.for_device(where).tuning, lambda *place: 16)
 
 

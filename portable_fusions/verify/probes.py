@@ -21,7 +21,7 @@ from portable_fusions.compiler.nodes import Gather, Node, Use, below, names_in
 from portable_fusions.compiler.primitives import DERIVED
 from portable_fusions.device import Device
 from portable_fusions.kernels.orders import ANY_ROWS
-from portable_fusions.spec import HALF_DTYPES
+from portable_fusions.spec import HALF_DTYPES, Shape
 from portable_fusions.verify import bits, gate
 from portable_fusions.verify.samples import Samples
 
@@ -77,7 +77,8 @@ _KINDS: tuple[tuple[Make, ...], ...] = (
 def check(kernel: Kernel, where: Device, tables: Mapping[Hashable, Any], **how: Any) -> int:
     """The number of values compared. Raises :class:`gate.KernelFault`."""
     with torch.autocast(where.handle.type, enabled=False), torch.autocast("cpu", enabled=False):
-        return _Probe(kernel, where, tables, **how).check()
+        probe = _TileProbe if kernel.body.is_tiled else _Probe
+        return probe(kernel, where, tables, **how).check()
 
 
 class _Probe(Binding):
@@ -100,8 +101,12 @@ class _Probe(Binding):
         self._reduced = set(below(node.inputs[0] for node in reductions))
         weights = below(each for node in reductions for each in node.inputs[1:])
         self._same_in_each_row = {(n.buffer, n.place.rows) for n in weights if n.kind == "load"}
-        indices = below(each for node in loads for each in node.inputs)
-        self._indices = {(node.buffer, node.place) for node in indices if node.kind == "load"}
+        self._indices = {  # each with whether it may be negative
+            (each.buffer, each.place): node.detail.wraps
+            for node in sorted(loads, key=lambda n: not (n.inputs and n.detail.wraps))
+            for each in below(node.inputs)
+            if each.kind == "load"
+        }
 
         widths = [self._laid_out(node.place, 0).width for node in loads]
         widths += [self._laid_out(store.access, 0).width for store in body.stores]
@@ -157,8 +162,7 @@ class _Probe(Binding):
 
     def check(self) -> int:
         data = {(n.buffer, n.place, False): self._data(n, i) for i, n in enumerate(self._loads)}
-        count = min((len(each) for each in data.values()), default=self._each + _BOUND) - _BOUND
-        self.rows = (2, *[1] * (len(self._kernel.body.rows) - 2), count // 2)
+        self.rows = self._rows([*data.values()])
         self._memory: dict[Hashable, torch.Tensor] = {**self._tables}
         self._memory.update(data.items())
         compared = 0
@@ -166,6 +170,10 @@ class _Probe(Binding):
             self._round = turn
             compared += self._compare()
         return compared
+
+    def _rows(self, data: list[torch.Tensor]) -> Shape:
+        count = min(map(len, data), default=self._each + _BOUND) - _BOUND
+        return 2, *[1] * (len(self._kernel.body.rows) - 2), count // 2
 
     def _data(self, load: Node, position: int) -> torch.Tensor:
         """Rows of every kind, and spare ones for an index to reach."""
@@ -192,7 +200,7 @@ class _Probe(Binding):
         if load.dtype.is_floating_point:
             return kind(make, *shape)
         if (load.buffer, load.place) in self._indices:
-            return make.integers(0, _BOUND, *shape)
+            return make.integers(-_BOUND * self._indices[load.buffer, load.place], _BOUND, *shape)
         if load.dtype == torch.bool:
             return make.integers(0, 2, *shape)
         info = torch.iinfo(load.dtype)
@@ -203,11 +211,14 @@ class _Probe(Binding):
         bounds = (info.min, info.max) if kind is _every_value else (max(info.min, -9), 10)
         return make.integers(*bounds, *shape)
 
-    def _tile(self, key: Hashable, access: Access, skipped: int = 0) -> torch.Tensor:
-        """An access's elements, with a row for each of the body's."""
-        axes = (math.prod(self.rows), access.rows[-1]), *(access.columns or [(1, 1)])
+    def _view(self, key: Hashable, access: Access, offset: int = 0) -> torch.Tensor:
+        axes = *zip(self.rows, access.rows, strict=True), *(access.columns or [(1, 1)])
         sizes, strides = zip(*axes, strict=True)
-        return self._memory[key].as_strided(sizes, strides, skipped * self._pitch).flatten(1)
+        return self._memory[key].as_strided(sizes, strides, offset)
+
+    def _tile(self, key: Hashable, access: Access, offset: int = 0) -> torch.Tensor:
+        """An access's elements, with a row for each of the body's."""
+        return self._view(key, access, offset).reshape(math.prod(self.rows), -1)
 
     def _compare(self) -> int:
         kernel, count = self._kernel, math.prod(self.rows)
@@ -222,7 +233,10 @@ class _Probe(Binding):
             key, access = self.place(*store[:2], is_store=True)
             expected = values[store.value].expand(count, access.width)
             self._memory[key] = expected.new_empty(count, self._pitch)
-            results.append((bits.spoiled(expected, self._tile(key, access)), expected))
+            ours = self._view(key, access)
+            results.append(
+                (bits.spoiled(expected.reshape(ours.shape), ours), expected.reshape(ours.shape))
+            )
         if kernel.recorded:
             expected = torch.cat([statistics[node] for node in kernel.recorded], 1)
             self._memory[self.statistics] = bits.spoiled(expected, torch.empty_like(expected))
@@ -254,8 +268,9 @@ class _Probe(Binding):
                 key, access = self.place(node.buffer, node.place, is_store=False)
                 if not inputs:
                     return self._tile(key, access).contiguous()
-                tiles = [self._tile(key, access, skipped) for skipped in range(_BOUND)]
-                pick = functools.partial(_picked, inputs[0])
+                jump = self.gather(node.detail).stride
+                tiles = [self._tile(key, access, index * jump) for index in range(_BOUND)]
+                pick = functools.partial(_picked, inputs[0] % _BOUND)
                 return functools.reduce(pick, enumerate(tiles), tiles[0])
             case "part":
                 half = inputs[0].shape[1] // 2
@@ -280,13 +295,14 @@ class _Probe(Binding):
 
     def _reduction(self, use: Use, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """Its result and its fp32 statistics, from calls that sum as the live one does."""
-        assert use.order is not None
+        order = use.order
+        assert order is not None
         options, count = {**use.options, **self.changes(use)}, math.prod(self.rows)
         size, (rows, *weights) = (
             options.pop("rows"),
-            (x.expand(-1, use.order.width) for x in inputs),
+            (x.expand(-1, order.width) for x in inputs),
         )
-        if use.order.rows == ANY_ROWS:
+        if order.rows == ANY_ROWS:
             size = count
         given = dict(zip(use.operands[1:], (each[0].contiguous() for each in weights), strict=True))
         rows = rows.expand(count, -1)[
@@ -294,6 +310,7 @@ class _Probe(Binding):
         ]
 
         def reduced(chunk: torch.Tensor) -> Iterator[torch.Tensor]:
+            chunk = _strided(chunk, order.together) if order.is_strided else chunk
             eager = functools.partial(use.eager, **{use.operands[0]: chunk}, **given)
             found = eager(**options)
             if isinstance(found, tuple):
@@ -305,6 +322,43 @@ class _Probe(Binding):
 
         results, statistics = zip(*map(reduced, rows.split(size)), strict=True)
         return torch.cat(results)[:count], torch.cat(statistics)[:count]
+
+
+class _TileProbe(_Probe):
+    """Each kind of data fills whole tiles. A load that is broadcast, or that runs along the tile's
+    columns, still does so: the binary counts on it."""
+
+    def __init__(self, kernel: Kernel, *given: Any, **how: Any) -> None:
+        super().__init__(kernel, *given, **how)
+        height, breadth = kernel.body.rows[-2:]
+        self._height, self._breadth, self._each = min(height, 2), 24 if breadth > 1 else 1, 48
+        self._jump = self._breadth * self._pitch
+
+    def _rows(self, data: list[torch.Tensor]) -> Shape:
+        tiles = len(_KINDS) * self._each // (self._height * self._breadth)
+        return tiles, *[1] * (len(self._kernel.body.rows) - 3), self._height, self._breadth
+
+    def place(self, buffer: int, access: Access, *, is_store: bool) -> tuple[Hashable, Access]:
+        *outer, down, along = access.rows
+        tile = self._jump * bool(down), self._pitch if along > 1 else along
+        columns = tuple((width, self._breadth if along == 1 else 1) for width, _ in access.columns)
+        rows = *[self._height * self._jump] * len(outer), *tile
+        return (buffer, access, is_store), Access(0, rows, columns)
+
+    def gather(self, gather: Gather) -> Gather:
+        return gather._replace(stride=self._jump, bound=_BOUND)
+
+    def _data(self, load: Node, position: int) -> torch.Tensor:
+        values = super()._data(load, position)[:-_BOUND].view(-1, self._breadth, self._pitch)
+        values = torch.cat([values, values[:_BOUND]])
+        return (values.mT if load.place.rows[-1] == 1 else values).flatten()
+
+
+def _strided(rows: torch.Tensor, together: int) -> torch.Tensor:
+    """A copy, of which an eager thread takes that many rows at once, or else single elements."""
+    count, width = rows.shape
+    strides = (1, -(-count // 4) * 4 + together) if together else (2 * width, 2)
+    return rows.new_empty_strided(rows.shape, strides).copy_(rows)
 
 
 def _picked(index: torch.Tensor, so_far: torch.Tensor, candidate: tuple[int, torch.Tensor]) -> Any:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from portable_fusions import compat
+from portable_fusions import compat, layout
 from portable_fusions.device import Device
 from portable_fusions.spec import MOST_DECODED_ROWS, Tensors, Unsupported, first_line
 from portable_fusions.verify import bits, gate, handwritten
@@ -57,7 +57,12 @@ def admit(trial: Trial, *, may_approximate: bool, has_rival: bool) -> Finding:
     """Raises :class:`Unsupported` as ``gate.admit`` does."""
     if compat.blas_tunes_itself():
         raise Unsupported("TunableOp may change how the BLAS sums")
-    shapes = tuple(view.shape for view in (*trial.call.inputs, *trial.call.outs))
+    views = *trial.call.inputs, *trial.call.outs
+    # Eager folds dense rows into one matrix, so a short prompt is like a batch of as many tokens.
+    shapes = tuple(
+        (math.prod(x.shape[:-1]), x.shape[-1]) if x == layout.dense(x.shape, x.dtype) else x.shape
+        for x in views
+    )
     question = trial.launch.binary, shapes, may_approximate, compat.blas_settings()
     examine = functools.partial(_examine, trial, may_approximate)
     return gate.admit(trial.device, question, trial.name, examine, has_rival=has_rival)

@@ -24,14 +24,21 @@ class Block(torch.nn.Module):
         return glu(x) * self.weight
 
 
-@pytest.fixture(params=["norm", "block"])
+class Stack(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList([Model(Block())])
+        self.last = Block()
+
+
+@pytest.fixture(params=["alone", "in a model"])
 def make(request, x):
     """Call it with ``patch`` for the patched module itself."""
 
     def make(patch):
-        if request.param == "norm":
-            return patch(torch.nn.RMSNorm(64, eps=1e-6).to(x))
-        return patch(Model(Block()).to(x)).block
+        if request.param == "alone":
+            return patch(Block().to(x))
+        return patch(Stack().to(x)).last
 
     return make
 

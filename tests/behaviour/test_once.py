@@ -309,9 +309,8 @@ EFFECTS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:portable_fusions. nothing to patch")
 @pytest.mark.parametrize("effect", [*EFFECTS, lambda: None])
-def test_a_norms_effect_happens_on_its_calls_alone(effect, x, capsys):
+def test_a_norms_effect_happens_on_its_calls_alone(effect, x, capsys, either):
     def state():
         return Tally.calls, calls, len(log), capsys.readouterr().out, torch.rand(1)
 
@@ -320,9 +319,9 @@ def test_a_norms_effect_happens_on_its_calls_alone(effect, x, capsys):
         Tally.calls = calls = 0
         log.clear()
         module = patch(norm(effect).to(x))
-        return state(), module(x), module(x), state()
+        return state(), module(x), module(x), module(x), state()
 
-    assert (FUSED in assert_alike(program)) == (effect not in EFFECTS)
+    assert FUSED in assert_alike(program, either) or either is not pf.patch
 
 
 @pytest.mark.usefixtures("replaying")

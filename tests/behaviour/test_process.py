@@ -132,15 +132,14 @@ def test_a_thread_samples_throughout_three_captures(device):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("kind", ["norm", "block", "function"])
+@pytest.mark.parametrize("kind", ["block", "function"])
 def test_a_child_that_is_forked_beside_a_busy_thread_can_call(kind, x, request):
     if x.device.type != "cpu":
         pytest.skip("a forked child cannot use the GPU")
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    norm = torch.nn.RMSNorm(64, eps=1e-6).to(x).requires_grad_(False)
     block = blocks(lambda m, x: glu(x))
-    model = pf.fuse(glu) if kind == "function" else pf.patch(norm if kind == "norm" else block)
+    model = pf.fuse(glu) if kind == "function" else pf.patch(block)
     model(x), model(x)
     sys.setswitchinterval(1e-5), torch.set_num_threads(1)
     with beside(lambda: [model(x), *(pf.explain(pf.swiglu, x, x) for _ in range(9))]):

@@ -54,7 +54,7 @@ def test_chains_are_fused_across_a_graph_break_and_at_any_length(block, randn):
         args = randn(2, tokens, 64), randn(2, 1, 64)
         with torch.no_grad(), calls() as made:
             assert_identical(compiled(*args), block(*args))
-        assert sorted(kernel for kernel, _ in made) == ["gt", "mul_add", "silu_mul"]
+        assert sorted(kernel for kernel, _ in made) == ["mul_add", "silu_mul", "sum_gt"]
 
 
 def test_a_call_site_follows_alignment_and_the_mode(randn):

@@ -118,11 +118,11 @@ def test_explain_has_none_of_the_side_effects(randn, device):
 
     x, total, fast = randn(4, 64), randn(4, 64), pf.fuse(function)
     module = torch.get_device_module(device) if device.type != "cpu" else torch
-    before = total.clone(), total._version, module.get_rng_state(), pf.report().to_dict()
+    before = total.clone(), total._version, module.get_rng_state(), pf.report().to_dict()["calls"]
     assert pf.explain(fast, x, total).kernel
     assert_identical(total, before[0])
     assert torch.equal(module.get_rng_state(), before[2])
-    assert (total._version, pf.report().to_dict()) == (before[1], before[3])
+    assert (total._version, pf.report().to_dict()["calls"]) == (before[1], before[3])
 
 
 def test_a_function_with_a_python_effect_runs_as_it_is(randn):
@@ -142,8 +142,8 @@ def test_the_source_is_what_runs_and_is_fit_to_read(fused, randn, binaries):
     source = fused(gated, randn(4, 64), randn(64), randn(64)).source
     assert source in {key[1][0] for key in binaries}
     assert re.findall(r"^    (tanh|rms_norm|mul|add)_0 = ", source, re.M) == [
-        "tanh",
         "rms_norm",
+        "tanh",
         "mul",
         "add",
     ]
@@ -337,3 +337,17 @@ def test_a_length_beside_a_reduction_is_not_compiled_in(randn, binaries):
 )
 def test_other_names_of_the_primitives(function, fused, randn):
     fused(function, randn(4, 64))
+
+
+@pytest.mark.usefixtures("unprobed")
+def test_shapes_that_never_come_again_stop_being_planned(randn, monkeypatch):
+    monkeypatch.setattr("portable_fusions.runtime.fused._MOST_NEWCOMERS", 3)
+    fast = pf.fuse(lambda x: x * 2 + 1)
+    for rows in range(2, 9):
+        fast(randn(rows, 64))
+    with calls() as first:
+        fast(randn(20, 64))
+    with calls() as second:
+        fast(randn(20, 64))
+    assert "its shapes change" in first[0][1]
+    assert [kernel for kernel, _ in first + second] == [None, "mul_add"]

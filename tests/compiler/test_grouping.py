@@ -38,6 +38,9 @@ ONE_KERNEL = [
     lambda x, y: torch.stack([x, -y], -1).flatten(-2).float(),
     lambda x, y: (x * y).repeat_interleave(2, -1),
     lambda x, y: (x * y).repeat_interleave(3, 1),
+    lambda x, y: (x * y).repeat(2, 1, 3, 2),
+    lambda x, y: x.roll(32, -1) * y,
+    lambda x, y: (x * y).roll((3, -1, 1), (0, 2, 2)),
     lambda x, y: F.pad(x * y, (0, 32), value=0.5),
     lambda x, y: (x + y, F.layer_norm(x + y, (64,))),
     lambda x, y: (x.sin(), x.cos() * y),
@@ -80,13 +83,6 @@ def test_a_chain_waits_for_a_product_in_its_middle(fused, randn):
         lambda x, w: F.silu(F.linear(x, w)) * F.linear(x, w.T), randn(4, 64), randn(64, 64)
     )
     assert decision.kernel == "silu_mul"
-
-
-def test_a_reduction_that_stays_eagers_costs_only_that_step(fused, randn):
-    def function(x):
-        return (x * 2 + 1).sum(0).exp() - 1
-
-    fused(function, randn(4, 64), launches=2, leaves_out="sum: it is not over the last axis")
 
 
 def test_equal_work_on_two_tensors_is_one_launch(fused, randn):

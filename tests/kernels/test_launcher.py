@@ -105,7 +105,7 @@ def test_patching_a_block_on_a_gpu_begins_the_hash(kind, mode, hashes, device, m
     hash_triton = mock.Mock()
     monkeypatch.setattr(launching, "hash_triton", hash_triton)
     model, weight = torch.nn.Sequential(torch.nn.ReLU()), mock.Mock(device=torch.device(kind))
-    model._repeated_blocks, model[0].parameters = ["ReLU"], lambda: iter([weight])
+    model.parameters = lambda: iter([weight])
     threads.finish()
     with pf.mode(mode):
         pf.patch(model)

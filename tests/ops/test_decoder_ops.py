@@ -9,7 +9,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama import modeling_llama
 from transformers.models.phi3 import modeling_phi3
 
-from portable_fusions.regions import chains
+from portable_fusions.cli.workloads import chains
 from portable_fusions.runtime import obstacles
 from tests.support.checks import DTYPES, assert_identical, calls, thorough
 from tests.support.passes import assert_all_fused, assert_one_pass, assert_partly_fused

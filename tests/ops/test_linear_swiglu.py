@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import portable_fusions as pf
 from portable_fusions import device as devices
+from portable_fusions.cli.workloads import chains
 from portable_fusions.cli.workloads.cases import BY_NAME
-from portable_fusions.regions import chains
 from portable_fusions.runtime import obstacles
 from portable_fusions.runtime.fused import Fused
 from portable_fusions.runtime.handwritten import Projections

@@ -12,32 +12,31 @@ from tests.support.checks import assert_identical, thorough
 # Both streams of a joint block, apart from its heads and its activation. A `cat` copies values.
 JOINT = {"layer_norm_add_mul": 2, "cat": 2, "mul_add_layer_norm": 2, "mul_add": 2}
 SINGLE = {"layer_norm_add_mul": 1, "rms_norm_neg_mul_add": 2, "cat": 1, "mul_add": 1}
-TABLES = {"rotary_tables": 1}
 CAST_NORM = "pow_mean_add_rsqrt_mul"
+BY_DEVICE = "clone", "linear_qkv.one_launch"  # whose use depends on its attention and its BLAS
 CHAINS = {
     "flux2-tiny": [
         {**JOINT, "rms_norm_neg_mul_add": 4, "silu_mul": 2},
         {**SINGLE, "silu_mul": 1},
-        TABLES,
     ],
     "flux1-tiny": [
-        {**JOINT, "rms_norm_neg_mul_add": 4},
+        {**JOINT, "rms_norm_neg_mul_add": 4, "gelu": 2},
         {**SINGLE, "layer_norm_add_mul": 2, "gelu": 1},  # its norm joins the streams
-        TABLES,
     ],
     "sd3.5-tiny": [  # with a second attention, plain, and last
-        {**JOINT, CAST_NORM: 6},
-        {**JOINT, CAST_NORM: 4},
-        {**JOINT, CAST_NORM: 4, "mul_add_layer_norm": 1, "mul_add": 1},
+        {**JOINT, CAST_NORM: 6, "gelu": 2},
+        {**JOINT, CAST_NORM: 4, "gelu": 2},
+        {**JOINT, CAST_NORM: 4, "gelu": 1, "mul_add_layer_norm": 1, "mul_add": 1},
     ],
-    "qwen-image-tiny": [{**JOINT, CAST_NORM: 4}],
+    "qwen-image-tiny": [{**JOINT, CAST_NORM: 4, "gelu": 2}],
     "wan-tiny": [
         {
             **{"add_layer_norm_mul": 2, "rms_norm_mul_sub_add": 2, "rms_norm": 2},
-            **{"add": 1, "mul_add_layer_norm": 1, "mul_add": 1},
+            **{"add": 1, "mul_add_layer_norm": 1, "mul_add": 1, "gelu": 1},
         }
     ],
 }
+QUICK = "flux2-tiny", "wan-tiny"
 pytestmark = pytest.mark.usefixtures("unprobed")
 
 
@@ -52,24 +51,29 @@ def run(name, device, dtype, sizes, blocks=None):
         yield pf.report(model).to_dict()
 
 
+def blocks_in(report):
+    return [each for each in report["blocks"] if each["block"].endswith("Block")]
+
+
 def kernels(block):
-    """Whether attention's result needs a `clone` depends on the device's attention."""
-    return {name: count for name, count in block["chains"].items() if name != "clone"}
+    return {name: count for name, count in block["chains"].items() if name not in BY_DEVICE}
 
 
 @pytest.mark.usefixtures("cuda_order")
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", [*QUICK, *thorough(*sorted(CHAINS.keys() - QUICK))])
 def test_the_same_kernels_run_at_every_size_and_the_third_costs_nothing(
     name, device, traces, monkeypatch
 ):
     monkeypatch.setattr(launcher, "_binaries", {})
     costs, blocks = [], None if name == "sd3.5-tiny" else 1  # whose three differ
-    for report in run(name, device, "bfloat16", sizes=(48, 64, 32, 80), blocks=blocks):
-        found, expected = [*map(kernels, report["blocks"])], CHAINS[name]
+    # Its patch embedding runs along the tokens, so their number's alignment is compiled in.
+    sizes = (48, 80, 112, 48) if name == "sd3.5-tiny" else (48, 64, 32, 80)
+    for report in run(name, device, "bfloat16", sizes=sizes, blocks=blocks):
+        found, expected = [*map(kernels, blocks_in(report))], CHAINS[name]
         if compat.RELEASE < (2, 9):  # where RMSNorm is several steps, and so has another name
             found, expected = ([sum(each.values()) for each in side] for side in (found, expected))
         assert found == expected
-        assert not any(block["notes"] for block in report["blocks"])
+        assert not any(block["notes"] for block in blocks_in(report))
         costs.append((len(traces), len(launcher._binaries)))
     assert costs[1] == costs[2] == costs[3]
 
@@ -106,11 +110,6 @@ def test_other_dtypes(name, dtype, device):
     assert report["fused"] >= 12
 
 
-def test_the_report_names_the_largest_chain_left(device):
-    [report] = run("wan-tiny", device, "bfloat16", sizes=[64], blocks=1)
-    assert report["blocks"][0]["largest_unfused"] == ["gelu"]
-
-
 def test_a_batch_with_a_prompt_mask_and_modulation_by_token(device, randn):
     work = Workload(Job("qwen-image-tiny", str(device), "bfloat16", seed=0))
     for module in work.model.modules():
@@ -128,8 +127,8 @@ def test_a_batch_with_a_prompt_mask_and_modulation_by_token(device, randn):
             assert_identical(model(**call).sample, work.model(**call).sample)
     text = {"layer_norm_add_mul": 1, "mul_add_layer_norm": 1, "mul_add": 1}
     image = {"layer_norm_eq_where_add_mul": 1, "eq_where_mul_add_layer_norm": 1}
-    expected = {**text, **image, "eq_where_mul_add": 1, CAST_NORM: 4, "cat": 3}
-    assert kernels(pf.report(model).to_dict()["blocks"][0]) == expected
+    expected = {**text, **image, "eq_where_mul_add": 1, CAST_NORM: 4, "cat": 3, "gelu": 2}
+    assert kernels(blocks_in(pf.report(model).to_dict())[0]) == expected
 
 
 def test_under_torch_compile_a_patched_block_is_the_original(device):

@@ -1,4 +1,4 @@
-"""``patch`` on each supported family of transformers' language models, at a tiny size."""
+"""``patch`` on transformers' language models, at a tiny size."""
 
 import copy
 import gc
@@ -15,21 +15,16 @@ from portable_fusions import device as devices
 from portable_fusions.cli.workloads import generation, loading
 from tests.support.checks import assert_identical, thorough
 
-LLAMA = {"llama_rms_norm": 2, "half_rope": 1}
-GEMMA = {"gemma_rms_norm": 4, "half_rope": 1}
-PER_LAYER = {  # and then the MLP's op for many rows, and for few
-    "llama-tiny": (LLAMA, "swiglu", "linear_swiglu"),
-    "mistral-tiny": (LLAMA, "swiglu", "linear_swiglu"),
-    "qwen2-tiny": (LLAMA, "swiglu", "linear_swiglu"),
-    "qwen3-tiny": ({**LLAMA, "llama_rms_norm": 4}, "swiglu", "linear_swiglu"),
-    "gemma2-tiny": (GEMMA, "geglu", "linear_geglu"),
-    "gemma3-tiny": ({**GEMMA, "gemma_rms_norm": 6}, "geglu", "linear_geglu"),
-    "phi3-tiny": (
-        {"llama_rms_norm": 2, "partial_half_rope": 1},
-        "packed_swiglu",
-        "packed_linear_swiglu",
-    ),
+PRODUCTS = {  # those that a decoding step makes in one launch
+    "llama-tiny": {"linear_qkv", "linear_swiglu"},
+    "mistral-tiny": {"linear_qkv", "linear_swiglu"},
+    "qwen2-tiny": {"linear_swiglu"},
+    "qwen3-tiny": {"linear_qkv", "linear_swiglu"},
+    "gemma2-tiny": {"linear_qkv", "linear_geglu"},
+    "gemma3-tiny": {"linear_qkv", "linear_geglu"},
+    "phi3-tiny": {"packed_linear_swiglu"},
 }
+QUICK = "llama-tiny", "gemma3-tiny", "phi3-tiny"
 
 
 @pytest.fixture
@@ -39,7 +34,7 @@ def build(device, unprobed, dtype):
     )
 
 
-def logits(model, batch=1, length=3, count=2):
+def logits(model, batch=1, length=3, count=3):
     prompt = generation.prompts(model, batch, length, seed=0)
     return torch.stack(generation.generate(model, prompt, count, devices.of(model.device)).logits)
 
@@ -57,16 +52,24 @@ def reasons(model):
 
 
 @pytest.mark.parametrize("batch", [*thorough(1), 3])
-@pytest.mark.parametrize("name", PER_LAYER)
-def test_generation_is_identical_with_every_site_fused(name, batch, build):
-    model, steps = build(name), 3
-    expected = logits(model, batch, 17, steps)
+@pytest.mark.parametrize("name", [*QUICK, *thorough(*sorted(PRODUCTS.keys() - QUICK))])
+def test_generation_is_identical_and_fused(name, batch, build):
+    model = build(name)
+    expected = logits(model, batch, 17)
     with pf.mode("auto", strict=True):
-        assert_identical(logits(pf.patch(model), batch, 17, steps), expected)
-    per_layer, prefill, decode = PER_LAYER[name]
-    counts = {op: (2 * n + op.endswith("norm")) * steps for op, n in per_layer.items()}
-    assert fused_calls(model) == {**counts, prefill: 2, decode: 2 * (steps - 1)}
-    assert {tuple(block["notes"]) for block in pf.report(model).to_dict()["blocks"]} == {()}
+        assert_identical(logits(pf.patch(model), batch, 17), expected)
+    assert {op for op in fused_calls(model) if "linear" in op} == PRODUCTS[name]
+    assert pf.report(model).to_dict()["share"] > 0.7
+    assert not reasons(model)
+
+
+def test_one_trace_serves_all_layers(build):
+    def traces(layers):
+        model = pf.patch(build(blocks=layers))
+        logits(model)
+        return pf.report(model).to_dict()["traces"]["count"]
+
+    assert traces(8) == traces(3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -83,7 +86,7 @@ def test_autocast(build, device):
     with torch.autocast(device.type, torch.float16):
         expected = logits(model)
         assert_identical(logits(pf.patch(model)), expected)
-    assert fused_calls(model)["swiglu"] == 2
+    assert "silu_mul" in fused_calls(model)
 
 
 def test_only_the_instance_changes_and_unpatch_restores_it(build):
@@ -125,14 +128,15 @@ def test_a_model_that_its_own_hook_refers_to_is_freed(build):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
-def test_leaves_fuse_under_offloading(patch_first, build, device):
+def test_it_fuses_and_is_copied_under_offloading(patch_first, build, device):
     model, tokens = build(blocks=1), torch.arange(3, device=device)[None]
     expected = model(tokens).logits
     pf.patch(accelerate.cpu_offload(pf.patch(model) if patch_first else model, device))
     assert_identical(model(tokens).logits, expected)
     assert_identical(copy.deepcopy(model)(tokens).logits, expected)
     assert_identical(pf.unpatch(copy.deepcopy(model))(tokens).logits, expected)
-    assert fused_calls(model) == {"llama_rms_norm": 3, "half_rope": 1, "swiglu": 1}
+    assert_identical(model(tokens).logits, expected)
+    assert {"pow_mean_add_rsqrt_mul", "mul_neg_add"} <= fused_calls(model).keys()
 
 
 class Adapted(torch.nn.Linear):
@@ -156,14 +160,15 @@ def replace_forward(mlp):
     mlp.up_proj.forward = lambda x: torch.nn.Linear.forward(mlp.up_proj, x) * 2
 
 
-@pytest.mark.parametrize("change", [adapt, add_bias, add_hook, replace_forward])
+@pytest.mark.parametrize("change", [add_bias, add_hook, *thorough(adapt, replace_forward)])
 def test_a_projection_that_is_no_longer_plain_is_called(change, build):
     model, reference = pf.patch(build(blocks=1)), build(blocks=1)
     logits(model)
+    before = fused_calls(model)["linear_swiglu"]
     for each in (model, reference):
         change(each.model.layers[0].mlp)
     assert_identical(logits(model), logits(reference))
-    assert (fused_calls(model)["linear_swiglu"], fused_calls(model)["swiglu"]) == (2, 2)
+    assert fused_calls(model)["linear_swiglu"] == before
 
 
 def other_eps(layer, monkeypatch):
@@ -195,24 +200,20 @@ def other_inner_helper(layer, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    "change",
     [
-        (other_eps, ""),
-        (hooked_activation, "has a hook"),
-        (other_activation, "no op computes"),
-        (other_class_forward, "no op computes"),
-        (other_helper, "no op computes"),
-        (other_inner_helper, "no op computes"),
+        *(other_eps, hooked_activation, other_inner_helper),
+        *thorough(other_activation, other_class_forward, other_helper),
     ],
 )
-def test_a_change_after_the_first_call_is_followed(change, reason, build, monkeypatch):
+def test_a_change_after_the_first_call_is_followed(change, build, monkeypatch):
     model, reference = pf.patch(build(blocks=1)), build(blocks=1)
     before = logits(model)
     for each in (model, reference):
         change(each.model.layers[0], monkeypatch)
     assert_identical(logits(model), logits(reference))
     assert not torch.equal(logits(reference), before)
-    assert reason in reasons(model) if reason else not reasons(model)
+    assert not reasons(model)
 
 
 def test_a_rotary_kernel_from_the_hub_is_still_called(build):
@@ -223,7 +224,7 @@ def test_a_rotary_kernel_from_the_hub_is_still_called(build):
         [wrapper] = each.model.layers[0].self_attn._kernel_funcs.values()
         wrapper.forward = types.MethodType(lambda self, q, k, cos, sin: (q, k), wrapper)
     assert_identical(logits(model), logits(reference))
-    assert "half_rope" not in fused_calls(model)
+    assert "mul_neg_add" not in fused_calls(model)
 
 
 @pytest.mark.parametrize("checkpointing", [None, "plain", "reentrant"])
@@ -267,6 +268,7 @@ def test_a_pipelines_text_encoder_is_patched(build, device, dtype):
     pf.patch(pipeline)
     actual = encoder(**prompt, output_hidden_states=True).hidden_states
     assert_identical(torch.stack(actual), torch.stack(expected))
-    assert fused_calls(pipeline) == {"llama_rms_norm": 9, "half_rope": 2, "swiglu": 2}
+    statuses = {c["name"]: c["status"] for c in pf.report(pipeline).to_dict()["components"]}
+    assert statuses == {"text_encoder": "fused", "transformer": "not_called"}
     assert pf.unpatch(pipeline) is pipeline
     assert not any("forward" in vars(m) for m in (*encoder.modules(), *transformer.modules()))

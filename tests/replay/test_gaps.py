@@ -7,7 +7,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
 import portable_fusions as pf
-from portable_fusions.regions.chains import APPEND, COPY
+from portable_fusions.replay.gaps import APPEND, COPY
 from portable_fusions.runtime import obstacles
 from tests.support.checks import DTYPES, assert_identical, calls, counts, thorough
 from tests.support.twins import CAPTURED, REPLAYED

@@ -203,7 +203,7 @@ def test_a_failed_capture_leaves_the_device_usable(warm, monkeypatch):
 
     with monkeypatch.context() as patched:
         patched.setattr(modeling_llama.LlamaDecoderLayer, "forward", branching)
-        warm.check_uncaptured("capture failed", steps=2)
+        warm.check_uncaptured("depends on the data", steps=2)
     assert torch.rand(8, device=warm.device).sum() > 0
     assert warm.check(steps=2) == ANEW
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import portable_fusions as pf
-from portable_fusions import ops
+from portable_fusions import costs, ops
 from portable_fusions.runtime import fused, ledger
 from tests.support.checks import (
     EAGER,
@@ -200,7 +199,7 @@ def test_a_mode_inside_torch_compile_breaks_no_graph(randn):
 
 
 def test_threads_lose_no_count(monkeypatch):
-    monkeypatch.setattr(ledger, "process", Counter())
+    monkeypatch.setattr(costs, "process", costs.Account())
     keys, interval = range(20_000), sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
@@ -208,7 +207,7 @@ def test_threads_lose_no_count(monkeypatch):
             list(pool.map(lambda _: ledger.count(*keys), range(8)))
     finally:
         sys.setswitchinterval(interval)
-    assert set(ledger.process.values()) == {8}
+    assert set(costs.process.calls.values()) == {8}
 
 
 def test_plans_are_bounded(monkeypatch, randn):

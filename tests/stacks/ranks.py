@@ -75,8 +75,8 @@ def diffusers_tensor_parallelism(mesh):
         )
         assert type(pair.model.transformer_blocks[0].attn.to_q.weight) is DTensor
         pair.patch()
-        pair.check()
-        assert pair.fused == {"rms_norm": 6, "packed_swiglu": 3}
+        pair.check(), pair.check()
+        assert pair.fused["silu_mul"] == 3, pf.report(pair.model)
     return pair
 
 
@@ -110,7 +110,7 @@ def ranks_with_different_verdicts(pair, monkeypatch):
         obstacles.forget()
     with warnings.catch_warnings(record=True):
         pair.check()
-    assert pair.fused.total() == (9, 0)[dist.get_rank()]
+    assert bool(pair.fused) == (dist.get_rank() == 0)
 
 
 def main():

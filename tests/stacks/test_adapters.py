@@ -6,8 +6,8 @@ from diffusers.utils import recurse_remove_peft_layers
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 
-from tests.support.checks import assert_identical
-from tests.support.stacks import Decoder
+import portable_fusions as pf
+from tests.support.checks import assert_identical, thorough
 
 
 def add(name="default", **options):
@@ -33,13 +33,8 @@ def on_layers(method, *args):
 
 def check_adapted(pair):
     """In a traced block, an adapter's own scaling and sum add kernels to the usual ones."""
-    if isinstance(pair, Decoder):
-        return pair.check_all_fused()
-    pair.check()
-    output = pair.check()
-    assert pair.reasons == []
-    assert pair.fused.total() > pair.all_sites
-    assert sum(count for name, count in pair.fused.items() if "norm" in name) >= 8
+    output = pair.check_all_fused()
+    assert any(name.startswith("mul_add") for name in pair.fused)
     return output
 
 
@@ -89,7 +84,7 @@ def test_any_number_of_scales_takes_few_traces(flux, traces):
         flux.work.conditions["joint_attention_kwargs"] = {"scale": 0.3 + step / 8}
         outputs.add(check_adapted(flux).float().sum().item())
     assert len(outputs) == 5
-    assert len(traces) <= 4
+    assert len(traces) <= 4 + 3  # of the blocks, and of the modules around them
 
 
 def test_dora_in_a_language_model(llama):
@@ -99,13 +94,35 @@ def test_dora_in_a_language_model(llama):
 
 
 @pytest.mark.thorough
-def test_dora_keeps_at_least_the_leaves_fused_and_can_be_unloaded(flux):
-    """Dynamo traces it in torch 2.11, and not in 2.13."""
+def test_dora_is_fused_and_can_be_unloaded(flux):
     flux.change(add(use_dora=True))
     flux.patch()
     for _ in range(3):
         flux.check()
-    assert flux.fused.total() == 6 + 3 if flux.reasons else flux.fused.total() > flux.all_sites
-    assert all("tracing failed" in reason for reason in flux.reasons)
+    assert flux.fused.total() > flux.all_sites
     flux.change(recurse_remove_peft_layers)
     flux.check_all_fused()
+
+
+def load(name, rank):
+    def change(model):
+        target = "single_transformer_blocks.0.attn.to_out"
+        rows, columns = model.get_submodule(target).weight.shape
+        shapes = {"A": (rank, columns), "B": (rows, rank)}
+        weights = {f"{target}.lora_{k}.weight": torch.randn(v) / 4 for k, v in shapes.items()}
+        model.load_lora_adapter(weights, prefix=None, adapter_name=name)
+
+    return change
+
+
+@pytest.mark.parametrize("requests", [3, *thorough(40)])
+def test_requests_that_each_bring_an_adapter_share_a_few_traces(requests, flux):
+    flux.patch()
+    outputs = [flux.check_all_fused()]
+    before = pf.report(flux.model).to_dict()["traces"]["count"]
+    for number in range(requests):
+        flux.change(load(f"style_{number}", rank=(4, 128, 16, 6, 64, 32, 8)[number % 7]))
+        outputs.append(check_adapted(flux))
+        flux.change(lambda model: model.unload_lora())
+    assert pf.report(flux.model).to_dict()["traces"]["count"] - before <= 4
+    assert not torch.equal(outputs[0], outputs[-1])

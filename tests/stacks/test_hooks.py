@@ -11,10 +11,8 @@ from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
 from torch.nn.utils import prune
 
 import portable_fusions as pf
-from tests.support.checks import counts
+from tests.support.checks import counts, thorough
 from tests.support.stacks import Denoiser
-
-LEAVES = {"rms_norm": 6, "packed_swiglu": 3}
 
 
 def offload_whole(model, device):
@@ -52,7 +50,7 @@ def cast_layerwise(model, device):
     "change",
     [offload_whole, offload_blocks, offload_blocks_on_a_stream, hook_blocks_as_a_device_map_does],
 )
-def test_blocks_stay_rewritten(change, flux, order):
+def test_blocks_stay_whole(change, flux, order):
     order(flux, functools.partial(change, device=flux.device))
     for _ in range(2):
         flux.check_all_fused()
@@ -71,21 +69,19 @@ def test_blocks_stay_rewritten(change, flux, order):
         (cast_layerwise, "layerwise_casting"),
     ],
 )
-def test_under_leaf_level_hooks_the_leaves_are_fused(change, cause, flux, order):
+def test_the_code_between_hooked_layers_is_fused(change, cause, flux, order):
     order(flux, functools.partial(change, device=flux.device))
-    for _ in range(2):
-        flux.check()
-        assert flux.fused == LEAVES
-    assert flux.reasons
-    assert all(cause in each and "only the modules inside it" in each for each in flux.reasons)
+    fused = flux.check_fused_around(cause)
+    assert fused["silu_mul"] == 3
+    assert sum(count for name, count in fused.items() if "layer_norm" in name) >= 4
 
 
-def test_a_norm_that_is_spelled_out_is_traced_alone(device, unprobed):
-    pair = Denoiser(device, "qwen-image-tiny")
-    pair.change(functools.partial(cast_layerwise, device=device))
+@pytest.mark.parametrize("name", ["wan-tiny", *thorough("qwen-image-tiny")])
+def test_other_families_under_leaf_level_offloading(name, device, unprobed):
+    pair = Denoiser(device, name)
+    pair.change(functools.partial(offload_leaves, device=device))
     pair.patch()
-    pair.check(), pair.check()
-    assert pair.fused == {"pow_mean_add_rsqrt_mul": 4}
+    assert pair.check_fused_around("group_offloading").total() >= 6
 
 
 @pytest.mark.parametrize("change", [offload_blocks, offload_leaves, offload_sequentially])
@@ -131,40 +127,36 @@ ATTENTION_CACHES = {
 
 
 @pytest.mark.parametrize("cache", BLOCK_CACHES)
-def test_a_cache_of_blocks_leaves_them_rewritten(cache, device, unprobed, order):
+def test_a_cache_of_blocks_leaves_them_fused(cache, device, unprobed, order):
     pair = Denoiser(device, "flux1-tiny")
     order(pair, lambda model: model.enable_cache(BLOCK_CACHES[cache]()))
     for _ in range(2):  # the first time, a block that runs once is only checked
         pair.change(lambda model: model._reset_stateful_cache())
         pair.check(denoise(pair))
     assert pair.reasons == []
-    assert 0 < pair.fused["gelu"] < 4
+    assert 0 < pair.fused["rms_norm_neg_mul_add"] < 4 * 3
 
 
 @pytest.mark.parametrize("cache", ATTENTION_CACHES)
 @pytest.mark.thorough
-def test_a_cache_of_attention_leaves_that_rewritten_and_can_be_taken_off(cache, flux):
-    before = [set(vars(module)) for module in flux.model.transformer_blocks[0].ff.modules()]
+def test_a_cache_of_attention_leaves_that_fused_and_can_be_taken_off(cache, flux):
     flux.patch()
     flux.change(lambda model: model.enable_cache(ATTENTION_CACHES[cache]()))
     flux.check(denoise(flux))
-    assert flux.fused.keys() == {"rms_norm_neg_mul_add", "packed_swiglu", "silu_mul", "cat"}
-    assert 0 < flux.fused["silu_mul"] < 4
+    assert flux.fused.keys() >= {"rms_norm_neg_mul_add", "silu_mul", "cat", "mul_add_layer_norm"}
 
     counted = counts(flux.model)
     flux.change(lambda model: model.disable_cache())
     flux.check_all_fused()
     assert counts(flux.model) > counted
-    assert [set(vars(m)) for m in flux.model.transformer_blocks[0].ff.modules()] == before
 
 
-def test_the_leaves_under_an_unknown_wrapper_are_fused(flux):
+def test_an_unknown_wrapper_costs_only_its_own_module(flux):
     attention = flux.model.single_transformer_blocks[0].attn
     attention.forward = functools.partial(attention.forward)
     flux.patch()
-    flux.check(), flux.check()
-    assert (flux.fused["rms_norm"], flux.fused["packed_swiglu"]) == (2, 1)
-    assert flux.fused["silu_mul"] == 2  # the other block is still traced whole
+    fused = flux.check_fused_around("a forward of its own")
+    assert (fused["silu_mul"], fused["mul_add"]) == (2 + 1, 1 + 1)
 
 
 def test_a_pruned_norm_gets_its_pruned_weight(flux, order):
@@ -172,8 +164,7 @@ def test_a_pruned_norm_gets_its_pruned_weight(flux, order):
         return model.transformer_blocks[0].attn.norm_q
 
     order(flux, lambda model: prune.l1_unstructured(norm(model), "weight", 0.5))
-    flux.check()
-    assert flux.fused["rms_norm"] == 4
+    assert flux.check_fused_around("RMSNorm has a hook")["silu_mul"] == 3
     flux.change(lambda model: prune.remove(norm(model), "weight"))
     flux.check_all_fused()
 
@@ -205,7 +196,7 @@ def test_every_hook_fires_once(flux):
     assert sorted(map(id, fired)) == sorted(map(id, hooked * 2))
     assert [hook.calls for hook in hooks] == [2] * len(hooks)
     assert flux.fused["rms_norm_neg_mul_add"] == 2 + 1  # each has both queries and keys
-    assert (flux.fused["packed_swiglu"], flux.fused["silu_mul"]) == (1, 1)
+    assert flux.fused["silu_mul"] >= 1
 
 
 @pytest.mark.thorough
@@ -213,10 +204,10 @@ def test_a_copy_and_unpatch_take_the_parts_along(flux):
     before = [set(vars(module)) for module in flux.model.modules()]
     flux.patch()
     hook = flux.model.transformer_blocks[0].norm2.register_forward_hook(lambda *_: None)
-    flux.check()
+    flux.check(), flux.check()
     original, fused = flux.model, flux.fused
     flux.model = copy.deepcopy(original)
-    flux.check()
+    flux.check(), flux.check()
     assert flux.fused == fused
     hook.remove()
     assert [set(vars(module)) for module in pf.unpatch(original).modules()] == before

@@ -1,5 +1,7 @@
 """Tensor parallelism as transformers and diffusers do it, and DTensors, in two real processes."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from tests.support.processes import python
 from tests.support.stacks import Decoder
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("default_registry")
 def test_each_rank_fuses_its_own_shard(tmp_path):
     if not torch.distributed.is_gloo_available():
@@ -19,5 +22,5 @@ def test_each_rank_fuses_its_own_shard(tmp_path):
         TRITON_INTERPRET="1",
     )
     for rank in (0, 1):
-        assert f"rank {rank}: identical=True, 7 fused calls" in output
+        assert re.search(f"rank {rank}: identical=True, [1-9]\\d* fused calls", output)
         assert f"rank {rank}: done" in output

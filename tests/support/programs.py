@@ -24,8 +24,6 @@ def blocks(forward, **attributes):
 
 
 class Model(torch.nn.Module):
-    _repeated_blocks = ("Block",)
-
     def __init__(self, block):
         super().__init__()
         self.block = block

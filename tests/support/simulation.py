@@ -7,6 +7,7 @@ The interpreter's private parts are mended here, and nowhere else.
 import dataclasses
 import functools
 import inspect
+import math
 import os
 import threading
 import types
@@ -16,8 +17,9 @@ import torch
 
 from portable_fusions import device
 from portable_fusions.backends.registry import TABLE
-from portable_fusions.compat import locks
+from portable_fusions.compat import aten, locks
 from portable_fusions.kernels import launcher
+from portable_fusions.regions import paying
 from portable_fusions.verify import gate, handwritten, probes
 from tests.support import registries
 from tests.support.eager import cuda, ops
@@ -47,6 +49,8 @@ def attach(monkeypatch):
     """Let the CPU launch kernels."""
     monkeypatch.setattr(probes, "ELEMENTS", 2**13)
     monkeypatch.setattr(probes, "MOST_ROUNDS", 3)
+    monkeypatch.setattr(paying, "WARM", math.inf)  # the interpreter would lose every race
+    monkeypatch.setattr(aten, "adds_bias_apart", lambda *convolution: True)
     monkeypatch.setitem(vars(device.of(torch.device("cpu"))), "raw_stream", lambda: 0)
     monkeypatch.setattr(launcher, "check_toolchain", lambda target: None)
     monkeypatch.setattr(launcher.Binary, "compile_ahead", lambda binary: None)

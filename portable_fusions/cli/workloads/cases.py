@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 
 from portable_fusions import fuse, ops
-from portable_fusions.regions import chains
-from portable_fusions.regions.chains import Chain, Example, Make
+from portable_fusions.cli.workloads import chains
+from portable_fusions.cli.workloads.chains import Chain, Example, Make
 from portable_fusions.runtime import obstacles
 from portable_fusions.runtime.fused import Fused
+from portable_fusions.runtime.handwritten import APPEND, GATED, LINEAR_QKV
 from portable_fusions.spec import Decision, Tensors
 
 EPS = (1e-6,)
@@ -212,7 +213,7 @@ CASES = (
     Case(ops.GATED_RESIDUAL.fused, _shaped("xgx")),
     Case(ops.LAYER_NORM_MODULATE.fused, _shaped("xgg"), EPS),
     Case(ops.RMS_NORM_ROPE.fused, _heads("xwcs"), EPS),
-    _product(chains.LINEAR_SWIGLU, lambda columns: (columns, columns)),
+    _product(ops.LINEAR_SWIGLU.fused, lambda columns: (columns, columns)),
     _case(residual_layer_norm_modulate, _shaped("xgxgg"), EPS),
     _case(layer_norm_modulate_fp32, _shaped("xff"), EPS),
     _case(modulate, _shaped("xgg")),
@@ -230,12 +231,12 @@ CASES = (
     _chain(chains.HALF_ROPE),
     _chain(chains.PARTIAL_HALF_ROPE),
     _chain(chains.GEGLU),
-    _product(chains.PACKED_LINEAR_SWIGLU, lambda columns: (2 * columns,)),
-    _product(chains.LINEAR_GEGLU, lambda columns: (columns, columns)),
-    _product(chains.LINEAR_QKV, lambda columns: (columns, -(-columns // 4), -(-columns // 4))),
+    _product(GATED["silu", 1], lambda columns: (2 * columns,)),
+    _product(GATED["gelu", 2], lambda columns: (columns, columns)),
+    _product(LINEAR_QKV, lambda columns: (columns, -(-columns // 4), -(-columns // 4))),
     _chain(chains.RESIDUAL_LLAMA_RMS_NORM, EPS),
     _chain(chains.RESIDUAL_GEMMA_RMS_NORM, EPS),
-    Case(chains.APPEND, _cache),
+    Case(APPEND, _cache),
     _traced(packed_geglu, "X"),
     _traced(residual_layer_norm, "xxww"),
     _traced(t5_norm, "xw"),

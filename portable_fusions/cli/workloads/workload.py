@@ -11,7 +11,7 @@ from portable_fusions import patch
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, choose_device, sampler
 from portable_fusions.cli.workloads import families, loading, race
 from portable_fusions.cli.workloads.presets import PRESETS
-from portable_fusions.regions.blocks import repeated_blocks
+from portable_fusions.regions.finding import Structure
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ class Workload:
         twin = race.twin(self.model)
         if label == "patched":
             return patch(twin)
-        for block in repeated_blocks(twin.modules()):  # SD3 has no compile_repeated_blocks
+        structure = Structure(twin)
+        for block in structure.blocks.intersection(
+            structure.regions()
+        ):  # SD3 has no compile_repeated_blocks
             block.compile(fullgraph=True)
         return twin
 

@@ -110,6 +110,17 @@ def accumulated(rows, threads, vector, how):
     return functools.reduce(how.join, totals.reshape(len(rows), slots, threads).swapaxes(0, 1))
 
 
+def side_by_side(rows, together, how, lanes, block=512):
+    """A block's width goes to different rows, and its height to one row if that is long."""
+    count, width = rows.shape
+    block_x = min(floor_power_of_two(count // together), lanes)
+    block_y = min(floor_power_of_two(width), block // together // block_x)
+    threads = block_y if width >= min(16 * block_y, 256) else 1
+    if -(-width // threads) >= 256:  # blocks may share a row: some other order
+        threads *= 2
+    return halves(accumulated(rows, threads, 0, how), how.join)[:, 0]
+
+
 def factor(rows):
     """What ``mean`` multiplies a sum by."""
     return F32(len(rows)) / F32(rows.size)

@@ -33,13 +33,17 @@ class Cuda:
         if self.version < (2, 10):  # the header's branches for ROCm changed nothing here
             return Rocm(LANES, version=(2, 8)).reduce(rows, vector, how)
         count, width = rows.shape
-        x_limit = min(MEAN_THREADS, floor_power_of_two(width // vector if width >= 128 else width))
+        vector *= width >= 128
+        x_limit = min(MEAN_THREADS, floor_power_of_two(width // (vector or 1)))
         block_y = min(floor_power_of_two(count), MEAN_THREADS // min(x_limit, LANES))
         block_x = min(x_limit, MEAN_THREADS // block_y)
         if -(-width // block_x) < min(16 * block_y, 256):
             block_y = 1  # each row of the block has a row of its own
-        totals = do.accumulated(rows, block_x * block_y, vector * (width >= 128), how)
+        totals = do.accumulated(rows, block_x * block_y, vector, how)
         return do.lanes_then_waves(totals, block_x, how.join)
+
+    def reduce_across(self, rows, together, how=do.SUM):
+        return do.side_by_side(rows, together, how, LANES)
 
 
 @np.errstate(all="ignore")

@@ -118,6 +118,7 @@ def install():
         "relu_": lambda x: aten.clamp_min_(x, 0),
         "native_layer_norm": _native_layer_norm,
         "mm": _mm,
+        "convolution": _convolution,
         "sum.dim_IntList": functools.partial(_reduction, aten.sum.IntList_out, do.SUM),
         "mean.dim": functools.partial(_reduction, aten.mean.out, do.SUM),
         "amax": functools.partial(_reduction, aten.amax.out, do.MAXIMUM),
@@ -231,20 +232,40 @@ def _reduction(into, how, x, dim=(), keepdim=False, *, order=(), **options):
     axes = {axis % x.ndim for axis in dim or range(x.ndim)} if x.ndim else ()
     if x.dtype not in _FLOATS or dtype not in _FLOATS or not x.numel() or order not in ((), (2,)):
         return result
-    vector = 8 if how is do.SUM and x.element_size() == 2 else 4
-    is_over_rows = {axis for axis in axes if x.shape[axis] > 1} == {x.ndim - 1}
-    if is_over_rows and (x.shape[-1] < 128 or x.shape[-1] % vector == 0):
-        rows = _widened(x).reshape(-1, x.shape[-1])
+    long = [axis for axis in range(x.ndim) if x.shape[axis] > 1]
+    reduced = sorted((axis for axis in long if axis in axes), key=lambda axis: -x.stride(axis))
+    kept = [axis for axis in long if axis not in axes]
+    along, others = _coalesced(x, reduced), _coalesced(x, kept)
+    if len(along) != 1:
+        return result
+    [(width, stride)] = along
+    x = x.permute(*(axis for axis in range(x.ndim) if axis not in reduced), *reduced)
+    rows = _widened(x).reshape(-1, width)
+    vector = (8 if how is do.SUM and x.element_size() == 2 else 4) * (stride == 1)
+    if others and others[0][1] <= stride:
+        if not hasattr(gpu.model, "reduce_across"):
+            return result
+        sizes = x.data_ptr() // x.element_size(), others[0][0], stride
+        sizes += tuple(step for _, step in others[1:])
+        together = max(n for n in (1, 2, 4) if not any(size % n for size in sizes))
+        values = gpu.model.reduce_across(rows, together if others[0][1] == 1 else 1, how)
+    elif width < 128 or width % (vector or 1) == 0:
         values = gpu.model.reduce(rows, vector, how)
-        values = (
-            np.sqrt(values)
-            if order
-            else values * do.factor(rows)
-            if into is aten.mean.out
-            else values
-        )
-        result.copy_(torch.from_numpy(values).view(result.shape))
-    return result
+    else:
+        return result
+    values = np.sqrt(values) if order else values * do.factor(rows) ** (into is aten.mean.out)
+    return result.copy_(torch.from_numpy(values).view(result.shape))
+
+
+def _coalesced(x, axes):
+    """Their sizes and strides, the last first, with those as one that follow each other."""
+    found = []
+    for axis in reversed(axes):
+        if found and math.prod(found[-1]) == x.stride(axis):
+            found[-1] = found[-1][0] * x.shape[axis], found[-1][1]
+        else:
+            found.append((x.shape[axis], x.stride(axis)))
+    return found
 
 
 def _vector_norm(x, order=2, dim=None, keepdim=False, **options):
@@ -320,3 +341,9 @@ def _mm(a, b):
             total = total + cuda.matrix_units(_widened(left), _widened(right), zeros)
         result.copy_(torch.from_numpy(total))
     return result
+
+
+def _convolution(x, weight, bias, *rest):
+    """As with cuDNN, the bias is added apart."""
+    result = aten._convolution(x.detach(), weight.detach(), None, *rest, False, False, True, True)
+    return result if bias is None else result.add_(bias.detach().view(-1, *[1] * (x.ndim - 2)))

@@ -46,7 +46,7 @@ class Rocm:
 
     def reduce(self, rows, vector=4, how=do.SUM):
         count, width = rows.shape
-        vectorized = width > 128 or (width == 128 and self.version >= (2, 9))
+        vectorized = vector > 0 and width >= (128 if self.version >= (2, 9) else 129)
         x_limit = min(MEAN_THREADS, floor_power_of_two(width // vector if vectorized else width))
         block_y = min(floor_power_of_two(count), MEAN_THREADS // min(x_limit, self.lanes))
         block_x = min(x_limit, MEAN_THREADS // block_y)
@@ -59,3 +59,6 @@ class Rocm:
             block = do.halves(block.swapaxes(1, 2), how.join).swapaxes(1, 2)
         heights = do.neighbours(do.halves(block, how.join, until=self.lanes), how.join)
         return do.halves(heights, how.join)[:, 0]
+
+    def reduce_across(self, rows, together, how=do.SUM):
+        return do.side_by_side(rows, together, how, self.lanes)

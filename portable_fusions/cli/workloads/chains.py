@@ -1,4 +1,4 @@
-"""The expressions that a language model's modules are recognised as. The compiler fuses each.
+"""Chains that language models have, for the cases of the command line.
 
 ``example`` builds typical operands from a function like ``randn``, a count of tokens and a width.
 """
@@ -13,7 +13,6 @@ import torch.nn.functional as F
 
 from portable_fusions import ops
 from portable_fusions.runtime.fused import Fused
-from portable_fusions.runtime.handwritten import Append, Projections
 from portable_fusions.spec import Tensors
 
 Make = Callable[..., torch.Tensor]
@@ -107,10 +106,6 @@ def _geglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return F.gelu(gate, approximate="tanh") * up
 
 
-def _appended(keys: torch.Tensor, values: torch.Tensor, key: Any, value: Any) -> Tensors:
-    return torch.cat([keys, key], dim=-2), torch.cat([values, value], dim=-2)
-
-
 RMS_NORM = Chain(Fused("rms_norm", _normed, ["rms_norm"]), _heads)
 LLAMA_RMS_NORM = Chain(Fused("llama_rms_norm", _llama_normed), _weighted(1))
 GEMMA_RMS_NORM = Chain(Fused("gemma_rms_norm", _gemma_normed), _weighted(1))
@@ -121,10 +116,3 @@ PARTIAL_HALF_ROPE = Chain(Fused("partial_half_rope", _partial), _turning(6))
 SWIGLU = Chain(ops.SWIGLU.fused, _rows(2))
 PACKED_SWIGLU = Chain(ops.PACKED_SWIGLU.fused, _rows(1, times=2))
 GEGLU = Chain(Fused("geglu", _geglu, ["gelu"]), _rows(2))
-
-LINEAR_SWIGLU = ops.LINEAR_SWIGLU.fused
-PACKED_LINEAR_SWIGLU = Projections("packed_linear_swiglu", PACKED_SWIGLU.fused, "silu")
-LINEAR_GEGLU = Projections("linear_geglu", GEGLU.fused, "gelu")
-LINEAR_QKV = Projections("linear_qkv")
-APPEND = Append("append_keys_values", _appended)
-COPY = Fused("copy", torch.Tensor.copy_)
