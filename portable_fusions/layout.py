@@ -24,6 +24,13 @@ def dense(shape: Shape, dtype: torch.dtype) -> View:
     return View(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
 
 
+def packed(shape: Shape, strides: Shape) -> Shape:
+    """Strides that keep the axes in this order, and leave no gap."""
+    inner_first = sorted(range(len(shape)), key=lambda axis: (strides[axis], -axis))
+    sizes = [shape[axis] for axis in inner_first]
+    return tuple(math.prod(sizes[: inner_first.index(axis)]) for axis in range(len(shape)))
+
+
 def inverse(size: int) -> int:
     """For any ``index`` and ``size`` below 2**31, ``index // size == index * inverse >> 62``."""
     return -(-(2**62) // size)

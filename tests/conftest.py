@@ -21,7 +21,7 @@ from portable_fusions.capture import stretches
 from portable_fusions.cli.workloads import generation
 from portable_fusions.regions import paying
 from portable_fusions.runtime import obstacles
-from portable_fusions.verify import gate, products
+from portable_fusions.verify import gate, timing
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -88,7 +88,9 @@ def device(default_registry, monkeypatch):
     where = GPU or devices.of(torch.device("cpu"))
     monkeypatch.setattr(backends, "_found", {where: default_registry})
     monkeypatch.setattr(obstacles, "era", object())
-    monkeypatch.setattr(products, "measure_speedup", lambda *contenders: 2.0)  # no test is timed
+    monkeypatch.setattr(
+        timing, "measure_speedup", lambda *contenders, **how: 2.0
+    )  # no test is timed
     monkeypatch.setattr(paying, "WARM", math.inf)
     if GPU is None:
         simulation.attach(monkeypatch)

@@ -11,7 +11,7 @@ import torch
 
 import portable_fusions as pf
 from portable_fusions import device as devices
-from portable_fusions.cli.workloads import loading, pipeline
+from portable_fusions.cli.workloads import assembling, loading
 from portable_fusions.cli.workloads.workload import Job, Workload
 from tests.support import graphs
 from tests.support.checks import calls
@@ -33,7 +33,7 @@ PAGES = {page.name: fenced(text, "python") for page, text in TEXTS.items()}
 
 def save_checkpoints(folder, device):
     where, job = devices.of(device), Job("flux2-tiny", str(device), "bfloat16", seed=0)
-    klein, _ = pipeline._seeded(job, Workload(job))
+    klein, _ = assembling.BY_PRESET[job.model](job, Workload(job))
     klein.save_pretrained(folder / "klein")
     decoder = loading.build_language_model("qwen3-tiny", where, torch.bfloat16, 0, blocks=1)
     decoder.save_pretrained(folder / "qwen")

@@ -111,7 +111,9 @@ def _of_plugin(plugin: Plugin, device: Device) -> Registry:
     tuning = Tuning(plugin.lanes * plugin.warps, plugin.warps, plugin.lanes, guard="bits")
     like = built_in(plugin.sums_like, device) if plugin.sums_like else Registry(tuning)
     orders = like.layer_norms, like.rms_norms, like.sums
-    return Registry(tuning, *orders, name=plugin.name, target=plugin.target)
+    return Registry(
+        tuning, *orders, name=plugin.name, target=plugin.target, group_norms=like.group_norms
+    )
 
 
 def triton_problem() -> str | None:

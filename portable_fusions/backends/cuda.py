@@ -9,7 +9,7 @@ import torch
 from portable_fusions import compat
 from portable_fusions.backends.registry import TABLE, Registry, Spelling
 from portable_fusions.device import Device
-from portable_fusions.kernels.orders import NormOrder, SumOrder
+from portable_fusions.kernels.orders import NormOrder, SumOrder, group_orders
 from portable_fusions.kernels.tuning import Tiling, Tuning
 from portable_fusions.spec import HALF_DTYPES, Unsupported
 
@@ -47,5 +47,6 @@ def registry(device: Device) -> Registry:
         spellings=SPELLINGS + IN_PTX * (device.vendor == "cuda"),
         layer_norms=(NORM,),
         rms_norms=(NORM,),
+        group_norms=group_orders(((511, 32), (math.inf, 512)), 32, fuses_shift=(False,)),
         sums=(SUM if compat.RELEASE >= (2, 10) else SUM_BEFORE_2_10,),
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions.kernels.orders import NormOrder, SumOrder
+from portable_fusions.kernels.orders import GroupOrder, NormOrder, SumOrder
 from portable_fusions.kernels.tuning import Tuning
 
 TABLE = "table"  # in place of a formula: look the result up among all that eager gives
@@ -38,3 +38,4 @@ class Registry:
     libraries: tuple[str, ...] = ("libdevice",)
     name: str = ""
     target: str = ""
+    group_norms: tuple[GroupOrder, ...] = ()

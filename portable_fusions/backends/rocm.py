@@ -1,4 +1,5 @@
-"""AMD. The orders follow PyTorch's ``layer_norm_kernel.cu`` and ``Reduce.cuh``.
+"""AMD. The orders follow PyTorch's ``layer_norm_kernel.cu``, ``group_norm_kernel.cu`` and
+``Reduce.cuh``.
 
 A build flag chooses LayerNorm's reciprocal and the compiler places its FMAs, so no version number
 settles those.
@@ -8,11 +9,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 
 from portable_fusions import compat
 from portable_fusions.backends.registry import Registry
 from portable_fusions.device import Device
-from portable_fusions.kernels.orders import NormOrder, SumOrder
+from portable_fusions.kernels.orders import NormOrder, SumOrder, group_orders
 from portable_fusions.kernels.tuning import Tuning
 
 
@@ -38,6 +40,7 @@ def registry(device: Device) -> Registry:
         Tuning(block=4 * lanes, warps=4, lanes=lanes, guard="sign"),
         layer_norms=tuple(layer_norms),
         rms_norms=tuple(rms_norms),
+        group_norms=group_orders(((511, lanes), (math.inf, 512)), lanes),
         sums=tuple(sums),
     )
 

@@ -45,14 +45,14 @@ _COMPOSITES = _words(
     "truediv true_divide divide multiply subtract negative square clip max min and or xor invert "
     "concat concatenate pad repeat_interleave layer_norm rms_norm norm normalize rtruediv radd "
     "rmul rpow greater greater_equal less less_equal not_equal hstack vstack linalg_norm "
-    "special_erf special_expit floordiv mod"
+    "special_erf special_expit floordiv mod group_norm"
 )
 _IN_PLACE_OPERATORS = _words("iadd isub imul itruediv ipow iand ior ixor setitem")
 _COMPILED = _VIEWS | _RETURNS_ITS_ARGUMENT | _COMPOSITES | _IN_PLACE_OPERATORS
 _READ_ONLY = _words(
     "linear matmul mm bmm addmm baddbmm grouped_mm einsum scaled_dot_product_attention conv1d "
     "conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d softmax log_softmax "
-    "group_norm interpolate arange outer polar cumsum sort topk argmax histc "
+    "interpolate arange outer polar cumsum sort topk argmax histc "
     "linalg_solve_triangular flip triu tril real imag data detach"
 )
 _BATCHED = _words("matmul scaled_dot_product_attention")
@@ -140,6 +140,14 @@ def is_product(node: Node) -> bool:
 def _has_steps_inside(node: Node, stem: str, operands: list[torch.Tensor]) -> bool:
     if stem == "scaled_dot_product_attention" and _argument(node, 4, "dropout_p", 0) != 0:
         return False
+    if stem == "interpolate":
+        is_nearest = _argument(node, 3, "mode", "nearest") in ("nearest", "nearest-exact")
+        return is_nearest and len(operands) == 1 and is_served(tensors_of(node), operands)
+    if stem in ("conv2d", "conv3d") and name_of(node.all_input_nodes[0]) in (
+        *LOWERINGS,
+        *_COMPOSITES,
+    ):
+        return is_served(tensors_of(node), operands)  # its input may be written channels-last
     # Otherwise eager's way can depend on `requires_grad`, which a recording does not keep.
     is_batched = stem in _BATCHED and all(each.ndim > 3 for each in operands[:3])
     is_batched &= not any(each.requires_grad for each in operands)

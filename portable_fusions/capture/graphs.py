@@ -44,6 +44,8 @@ class Compiled:
         try:
             graph = products.joined(module.graph) if is_modules else module.graph
             self.graph = stretches.gathered(graph, spares_lone_ops=is_modules)
+            for node in graph.nodes if graph is not module.graph else ():
+                node.meta.clear()  # or its cycles would keep a tape's weights alive
             for node in self.graph.find_nodes(
                 op="call_function", target=F.scaled_dot_product_attention
             ):

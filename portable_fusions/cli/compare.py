@@ -43,11 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mode", choices=modes.NAMES, help=f"for the patched model ({modes.VARIABLE}, or auto)")
 
     add = parser.add_argument_group("diffusion models").add_argument
-    add("--size", type=whole_number(pixels, pixels), help="image side (1024; Wan: 640; tiny: 64)")
+    add(
+        "--size",
+        type=whole_number(pixels, pixels),
+        help="image side (1024; Wan: 640; SD 1.5: 512; tiny: 64)",
+    )
     add("--frames", type=_frame_count, help="of a video (81; tiny: 5)")
     add("--steps", type=whole_number(1), help="denoising steps (4)")
     add("--lora", type=whole_number(1), metavar="RANK", help="add a seeded LoRA to the attention")
-    add("--prompt", help="also run the whole pipeline on this text, and compare the PNGs")
+    add("--prompt", help="also time the whole pipeline on this text, and compare the PNGs")
     add("--save-images", metavar="FOLDER", help="likewise, and write eager.png and patched.png")
     add("--inductor", action="store_true", help="also run torch.compile on each repeated block")
     add("--cold", action="store_true", help="time first calls in new processes, with empty caches")

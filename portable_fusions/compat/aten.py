@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensorMode"]
 
+_CONVOLUTION = torch.convolution  # which reads its many arguments in a third of the time
+
 
 class Listener(TorchDispatchMode):
     """A subclass's ``hear`` is given each op, once autocast and the composite ops are behind."""
@@ -59,7 +61,7 @@ def returns_several(op: Any) -> bool:
 
 def unwrapped(op: Any) -> Any:
     """What calling it calls, without the Python on the way."""
-    return op._op
+    return _CONVOLUTION if op is torch.ops.aten.convolution.default else op._op
 
 
 def storage_of(tensor: torch.Tensor) -> Hashable:
@@ -90,13 +92,20 @@ _SETTINGS = (
     *("flash_sdp_enabled", "mem_efficient_sdp_enabled", "cudnn_sdp_enabled", "math_sdp_enabled"),
     *("overrideable_sdp_enabled", "sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction"),
     *("cudnn_enabled", "cudnn_depthwise_kernel", "mkldnn_enabled", "deterministic_algorithms"),
+    *("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic", "miopen_immediate"),
+    "onednn_allow_tf32",
 )
 _GETTERS = [getter for name in _SETTINGS if (getter := getattr(torch._C, f"_get_{name}", None))]
+if hasattr(torch._C, "_get_fp32_precision_getter"):  # the older getter raises once this one is used
+    _GETTERS.append(functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"))
+else:
+    _GETTERS.append(torch._C._get_cudnn_allow_tf32)
 
 
 def backend_settings() -> list[Any]:
-    """What decides which ops eager makes of attention or a convolution."""
+    """What decides which ops and kernels eager makes of attention or a convolution."""
     return [getter() for getter in _GETTERS]
 
 
+times_convolutions = torch._C._get_cudnn_benchmark
 below_autocast = torch._C._DisableAutocast

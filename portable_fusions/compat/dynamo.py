@@ -31,7 +31,7 @@ from torch._dynamo import (
 )
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 
-from portable_fusions.compat import locks
+from portable_fusions.compat import fidelity, locks
 
 _MOST_RESTARTS = 100
 _SETTINGS = {
@@ -83,12 +83,13 @@ class Translation:
             utils.get_metrics_context(),
         ):
             known, key = pgo.get_code_state(), pgo.CodeId.make(code)
-            known[key] = shapes.state
+            known[key], outputs = shapes.state, list[Any]()
             try:
                 with _thread_prepared(), torch._dynamo.config.patch(_SETTINGS):
-                    bytecode, output = _translate(code, scope, variables, backend)
-                manager = _Guards(code, output)
+                    bytecode = _translate(code, scope, variables, backend, outputs)
+                manager = _Guards(code, outputs[-1])
             finally:
+                _let_go(variables, outputs)
                 del known[key]
                 symbolic_convert.TensorifyState.clear()
         # The guards hold the scope where the collector cannot see it.
@@ -109,6 +110,14 @@ class Translation:
     def is_dead(self) -> bool:
         """Whether an object that it knows by its address has been freed."""
         return bool(self._departed)
+
+
+def _let_go(variables: dict[str, Any], outputs: list[Any]) -> None:
+    """Dynamo's cycles would keep a call's tensors, and its callers', until the next collection."""
+    variables.clear()
+    for output in outputs:
+        output.side_effects.keepalive.clear()
+        fidelity.let_go(output)
 
 
 @contextlib.contextmanager
@@ -150,10 +159,10 @@ class _Guards(guards.CheckFunctionManager):
 
 
 def _translate(
-    code: types.CodeType, scope: dict[str, Any], variables: dict[str, Any], backend: Any
-) -> tuple[types.CodeType, Any]:
-    """The code that calls the graph, and Dynamo's record of the trace."""
-    log, outputs = symbolic_convert.SpeculationLog(), []
+    code: types.CodeType, scope: dict[str, Any], variables: Any, backend: Any, outputs: list[Any]
+) -> types.CodeType:
+    """The code that calls the graph. Dynamo's record of each attempt goes to ``outputs``."""
+    log = symbolic_convert.SpeculationLog()
 
     def rewrite(instructions: list[Any], options: dict[str, Any]) -> None:
         log.restart()
@@ -193,5 +202,5 @@ def _translate(
         except exc.RestartAnalysis:
             continue
         else:
-            return made[0] if isinstance(made, tuple) else made, outputs[-1]  # alone in torch 2.8
+            return made[0] if isinstance(made, tuple) else made  # type: ignore[no-any-return]
     raise RuntimeError("Dynamo keeps starting over")

@@ -25,6 +25,7 @@ from torch._dynamo.variables import (
     constant,
     ctx_manager,
     functions,
+    lazy,
     misc,
     nn_module,
     tensor,
@@ -89,6 +90,8 @@ class Findings:
     tests: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
     effect: str | None = None
     refusal: Refusal | None = None
+    raised: list[Exception] = dataclasses.field(default_factory=list)  # by the traced code
+    unread: list[Any] = dataclasses.field(default_factory=list)  # each holds a value of the user's
 
 
 def faithful(
@@ -118,6 +121,17 @@ def findings() -> Any:
     return state[_MARK]
 
 
+def let_go(output: Any) -> None:
+    """Of the values and the frames that a finished trace still holds."""
+    if found := vars(output).pop(_MARK, None):
+        for each in found.unread:
+            each.value = None
+        for each in found.raised:
+            each.__traceback__ = each.__context__ = each.__cause__ = None
+        if found.refusal:
+            found.refusal.__traceback__ = None
+
+
 def _in_our_traces(owner: Any, name: str) -> Callable[[Callable[..., Any]], Any]:
     """The decorated function takes the method's place there, and is given the method first."""
 
@@ -132,6 +146,18 @@ def _in_our_traces(owner: Any, name: str) -> Callable[[Callable[..., Any]], Any]
         return ours
 
     return install
+
+
+@_in_our_traces(exc.ObservedException, "__init__")
+def _raise(stock: Any, error: Exception, *args: Any, **kwargs: Any) -> None:
+    findings().raised.append(error)
+    stock(error, *args, **kwargs)
+
+
+@_in_our_traces(lazy.LazyCache, "__init__")
+def _defer(stock: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
+    findings().unread.append(cache)
+    stock(cache, *args, **kwargs)
 
 
 @_in_our_traces(tensor.TensorVariable, "call_method")

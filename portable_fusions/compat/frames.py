@@ -20,6 +20,7 @@ _OF_ONE = "LOAD_ATTR", "LOAD_METHOD", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_
 _IN_MODULE = re.compile(r"L\['args'\]\[\d+\](\._modules\['[^']*'\])*(\.\w+)?")
 _ADDRESSES = "data_ptr", "const_data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"
 _OUTLIVES = "it makes an address or a weak reference, whose tensor a trace would free too soon"
+_SUBSCRIPT = "BINARY_OP", 26  # from Python 3.14 on
 _MOST_ROUNDS = 16  # of a counting loop, each of which a trace would write out
 
 
@@ -70,6 +71,13 @@ class Cursor:
             is_named = step.argval in self._names
             if is_named and (type(getattr(stack[-1], "value", None)), step.argval) in self.varying:
                 return f"it reads {step.argval}, which differs from block to block"
+        elif (
+            step.opname in ("BINARY_SUBSCR", "STORE_SUBSCR")
+            or (step.opname, step.arg) == _SUBSCRIPT
+        ):
+            if type(_held(stack[-2])) is list or _kind(stack[-2]) == "ListVariable":
+                is_open = stack[-2].source and _kind(stack[-1].realize()) == "SymNodeVariable"
+                return "it picks from a list by a number that changes" if is_open else None
         elif step.opname.startswith("CALL"):
             operands = stack[-(step.arg or 0) - 2 :]
             callees = [*map(_function, operands[:2])]
@@ -102,6 +110,11 @@ def _held(variable: Any) -> Any:
     if type(variable).__name__.startswith("Lazy"):
         return _held(variable.unwrap()) if variable.is_realized() else variable.peek_value()
     return getattr(variable, "__dict__", {}).get("value")
+
+
+def _kind(variable: Any) -> str:
+    is_lazy = type(variable).__name__.startswith("Lazy")
+    return type(variable.unwrap() if is_lazy else variable).__name__
 
 
 def _function(variable: Any) -> Any:

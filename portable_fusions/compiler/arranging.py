@@ -145,11 +145,21 @@ def _is_tiled(piece: Piece, parts: list[Node]) -> bool:
             for node in below(reduction.inputs):
                 if node.kind == "apply" and node.detail.is_math and is_shared(node, reduction):
                     raise Split("it would be computed many times", node.detail.step)
+                is_across = node.kind == "load" and node.place.address.strides[-1] == 1
+                if is_across and reduction.detail.order.together and not is_shared(node, reduction):
+                    _split_before(reduction, piece, node)
         return bool(reductions)
     if any(node.detail.order.is_strided for node in reductions):
         unsuited = next(node for node in reductions if not suits(node))
         raise Split("its result is spread in another shape", unsuited.detail.step)
     return False
+
+
+def _split_before(reduction: Node, piece: Piece, load: Node) -> None:
+    """Each thread would read a row of its own. For many rows, a transposed copy is faster."""
+    if _count(piece, load) > 8 * MANY_RESULTS:
+        steps = [use.step for use in uses_in(below(reduction.inputs)) if use.name != "to"]
+        raise Split("it reads across memory", max(steps, default=reduction.detail.step - 1))
 
 
 def _axes(piece: Piece, parts: list[Node]) -> tuple[list[int], list[int]]:
@@ -419,7 +429,7 @@ def _turned(body: Body, nodes: Nodes) -> Body:
 def _wastes_tiles(access: Access, rows: Shape) -> bool:
     """Few elements always get tiles, so that a short length needs no other kernel."""
     is_large = math.prod(rows) * access.width > 8 * MANY_RESULTS
-    return is_large and min(access.width, rows[access.rows.index(1)]) < 16
+    return is_large and (access.width < 16 or rows[access.rows.index(1)] < 8)
 
 
 def _ending_in(axes: Sequence[int], body: Body, nodes: Nodes) -> Body:

@@ -16,7 +16,7 @@ from portable_fusions.layout import WIDEST_ACCESS
 from portable_fusions.spec import Shape, Unsupported
 
 _HOST_BOUND = 2**21  # elements below which launching takes longer than running
-_TILE = 32, 64  # rows and columns
+_TILE, _LOW_TILE = (32, 64), (16, 128)  # rows and columns
 
 Count = Callable[[Binding], int]
 
@@ -70,10 +70,12 @@ class FlatWriter(Writer):
 
     def _find_tile(self, columns: Count) -> Count:
         """The same in tiles. A warp takes whole sectors of memory, both down and across."""
-        across, down = _TILE[1] // self._lanes, 2 * self._lanes
+        is_low = self.body.rows[-1] <= 16 and math.prod(self.body.rows) * self._widest > 2**18
+        height, breadth = _LOW_TILE if is_low else _TILE  # as for a convolution's weight
+        across, down = breadth // self._lanes, 2 * self._lanes
 
         def rows(on: Binding) -> Shape:
-            return *on.rows[:-1], -(-on.rows[-1] // _TILE[0])
+            return *on.rows[:-1], -(-on.rows[-1] // height)
 
         def tiles(on: Binding) -> int:
             return -(-columns(on) // across)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from portable_fusions.compiler import arranging, inlining, lowering
+from portable_fusions.compiler import arranging, group_norms, inlining, lowering
 from portable_fusions.compiler.arranging import Body
 from portable_fusions.compiler.choosing import Choices
 from portable_fusions.compiler.flat import FlatWriter
@@ -24,14 +24,15 @@ _SPARE_LAUNCHES = 3  # beyond one for each step
 
 
 class Job(NamedTuple):
-    """One launch: of one kernel, or of two with the same text."""
+    """One launch: of one generated kernel, or of two with the same text, or of GroupNorm's."""
 
+    name: str
     kernels: tuple[Kernel, ...]
     launch: Launch
 
 
 class Group(NamedTuple):
-    """``jobs`` compute these steps, once the ``allocated`` buffers exist. They run in any order."""
+    """``jobs`` compute these steps, once the ``allocated`` buffers exist. They run in turn."""
 
     steps: range
     allocated: tuple[int, ...]
@@ -64,6 +65,10 @@ def _stage_from(
     start: int, program: Program, lowered: Sequence[list[Write] | str], tuning: Tuning
 ) -> Group | Left:
     """The longest group that starts there, or else that one step."""
+    if (step := program.steps[start]).name == group_norms.STATISTICS:
+        launches = zip(group_norms.KERNELS, group_norms.launches_of(step, tuning), strict=True)
+        jobs = tuple(Job(name, (), launch) for name, launch in launches)
+        return Group(range(start, start + 1), tuple(x.buffer for x in step.made if x), jobs)
     run: list[list[Write]] = []
     reason = ""
     for each in lowered[start : start + MOST_STEPS]:
@@ -106,7 +111,7 @@ def _jobs(kernels: list[Kernel]) -> Iterator[Job]:
     for kernel in kernels:
         launch = kernel.launch()
         if first := waiting.pop(launch.binary, None):
-            yield Job((*first.kernels, kernel), kernel.twins(first.launch, launch))
+            yield Job(kernel.name, (*first.kernels, kernel), kernel.twins(first.launch, launch))
         else:
-            waiting[launch.binary] = Job((kernel,), launch)
+            waiting[launch.binary] = Job(kernel.name, (kernel,), launch)
     yield from waiting.values()

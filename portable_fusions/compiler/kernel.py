@@ -18,6 +18,7 @@ _HELPERS = {
     "portable_fusions.kernels.common": (
         "entry_point in_tile larger looked_up rounded rows rsqrt seek smaller unravel vectors"
     ),
+    "portable_fusions.kernels.groups": "merge_threads run_threads store_factors",
     "portable_fusions.kernels.sums": "greater greatest step_of sum_of_squares total_of",
     "portable_fusions.kernels.tiles": "halves interleaved pairs span spread",
     "portable_fusions.kernels.welford": "moments",
@@ -73,8 +74,8 @@ class Kernel:
         as_int32(programs, *(value for kind, value in values if kind == "int32"))
         pointers = tuple(value for _, value in values if isinstance(value, Pointer))
         numbers = tuple(value for _, value in values[len(pointers) :])
-        source = _source(self.name, self._signature, self.lines)
-        return Launch(source, programs, pointers, numbers, self.options)
+        text = source(self.name, self._signature, self.lines)
+        return Launch(text, programs, pointers, numbers, self.options)
 
     def twins(self, first: Launch, second: Launch) -> Launch:
         """Two of this kernel's launches as one, such as for queries and for keys."""
@@ -91,7 +92,7 @@ class Kernel:
             *(f"{name} = tl.where(is_second, {name}_b, {name})" for name, _ in self._signature),
         )
         return Launch(
-            _source(self.name, signature, (*choice, *self.lines)),
+            source(self.name, signature, (*choice, *self.lines)),
             as_int32(first.programs + second.programs)[0],
             first.pointers + second.pointers,
             (first.programs, *first.numbers, *second.numbers),
@@ -108,7 +109,7 @@ def _seconds(signature: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=1024)  # equal texts are then one object, whose hash is kept
-def _source(name: str, signature: tuple[tuple[str, str], ...], lines: tuple[str, ...]) -> str:
+def source(name: str, signature: tuple[tuple[str, str], ...], lines: tuple[str, ...]) -> str:
     words = {"entry_point", *re.findall(r"\w+", " ".join(lines))}
     text = ["import triton.language as tl"]
     for module, names in _HELPERS.items():

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from portable_fusions import layout
-from portable_fusions.compiler import primitives, reductions
+from portable_fusions.compiler import moves, primitives, reductions
 from portable_fusions.compiler.choosing import Choices
 from portable_fusions.compiler.nodes import Gather, Use, names_in
 from portable_fusions.compiler.primitives import ALL, FLOATS, INTEGERS, MASKS, Primitive
@@ -82,7 +82,7 @@ def writes_of(program: Program, index: int, choices: Choices) -> list[Write]:
     """Raises :class:`Unsupported` for a step that stays eager's."""
     step = program.steps[index]
     if step.name not in LOWERINGS:
-        raise Unsupported("the compiler has no such primitive")
+        raise Unsupported(step.refusal or "the compiler has no such primitive")
     if reason := choices.objection(step.name, None):
         raise Unsupported(reason)
     if len(step.written) > 1 or (step.written and step.written[0] is not step.operands[0]):
@@ -148,64 +148,14 @@ class _Lowering:
             return self.copied(self.step.result, value)
         return iter([self.filled(self.step.result, value)])
 
-    def cat(self) -> Iterator[Write]:
-        whole, start = self.step.result, 0
-        axis = self.step.arguments["dim"] % len(whole.shape)
-        for part in self.step.arguments["tensors"]:
-            if self.step.name == "stack":
-                yield from self.copied(whole.selected(axis, start), part)
-                start += 1
-            elif part.count:
-                yield from self.copied(whole.narrowed(axis, start, part.shape[axis]), part)
-                start += part.shape[axis]
+    def move(self) -> Iterator[Write]:
+        for target, source in moves.BY_NAME[self.step.name](self.step):
+            yield from self.copied(target, source)
 
     def pad(self) -> Iterator[Write]:
-        inside, source, pad = self.step.result, self.step.operands[0], self.step.arguments["pad"]
-        yield self.filled(inside, self.step.arguments["value"])
-        for position, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
-            axis = len(source.shape) - 1 - position
-            length = max(0, source.shape[axis] + min(before, 0) + min(after, 0))
-            source = source.narrowed(axis, max(-before, 0), length)
-            inside = inside.narrowed(axis, max(before, 0), length)
-        if inside.count:
-            yield from self.copied(inside, source)
-
-    def repeat(self) -> Iterator[Write]:
-        """Each axis becomes two: the copies, and the elements of one."""
-        whole, source = self.step.result, self.step.operands[0]
-        if not whole.shape:
-            return self.copied(whole, source)
-        source = source.expanded((1,) * (len(whole.shape) - len(source.shape)) + source.shape)
-        axes = zip(
-            self.step.arguments["repeats"], source.shape, whole.strides, source.strides, strict=True
-        )
-        pairs = [
-            each for count, n, step, its in axes for each in ((count, n * step, 0), (n, step, its))
-        ]
-        shape, strides, sources = zip(*pairs, strict=True)
-        return self.copied(
-            replace(whole, shape=shape, strides=strides),
-            replace(source, shape=shape, strides=sources),
-        )
-
-    def roll(self) -> Iterator[Write]:
-        given, parts = self.step.arguments, [(self.step.result, self.step.operands[0])]
-        if not given["dims"] or not parts[0][0].shape:
-            raise Unsupported("it rolls a flattened tensor: name the axes")
-        axes = [axis % len(parts[0][0].shape) for axis in given["dims"]]
-        for axis in set(axes):
-            size = self.step.result.shape[axis]
-            shift = (
-                sum(n for n, its in zip(given["shifts"], axes, strict=True) if its == axis) % size
-            )
-            parts = [
-                (target.narrowed(axis, to, length), source.narrowed(axis, start, length))
-                for target, source in parts
-                for to, start, length in ((shift, 0, size - shift), (0, size - shift, shift))
-                if length
-            ]
-        for part in parts:
-            yield from self.copied(*part)
+        yield self.filled(self.step.result, self.step.arguments["value"])
+        for target, source in moves.inside_of_padding(self.step):
+            yield from self.copied(target, source)
 
     def gather(self) -> Iterator[Write]:
         name, target = self.step.name, self.step.result
@@ -363,9 +313,7 @@ LOWERINGS: dict[str, Callable[[_Lowering], Iterator[Write]]] = {
     **dict.fromkeys(_COPIES, _Lowering.copy),
     **dict.fromkeys(_FILLS, _Lowering.fill),
     **dict.fromkeys(BLANKS, lambda lowering: iter(())),
-    **dict.fromkeys(("cat", "stack"), _Lowering.cat),
+    **dict.fromkeys(moves.BY_NAME, _Lowering.move),
     **dict.fromkeys(GATHERS, _Lowering.gather),
     "constant_pad_nd": _Lowering.pad,
-    "repeat": _Lowering.repeat,
-    "roll": _Lowering.roll,
 }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from portable_fusions import layout
 from portable_fusions.spec import Shape
 
 
@@ -26,6 +27,14 @@ class Ref:
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.lies_as(layout.dense(self.shape, self.dtype).strides)
+
+    def lies_as(self, strides: Shape) -> bool:
+        axes = zip(self.shape, self.strides, strides, strict=True)
+        return all(size == 1 or own == other for size, own, other in axes)
 
     def expanded(self, shape: Shape) -> Ref:
         own = [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -83,6 +92,7 @@ class Step:
     given: tuple[str, ...]
     made: tuple[Ref | None, ...]
     written: tuple[Ref, ...]
+    refusal: str = ""  # why it stays eager's, if that is known before it is lowered
 
     @property
     def result(self) -> Ref:

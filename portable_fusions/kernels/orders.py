@@ -1,10 +1,12 @@
 """The orders in which eager's kernels sum a row. A registry names its vendor's; kernels obey."""
 
+import itertools
 import math
 import struct
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from portable_fusions import compat
 from portable_fusions.spec import Unsupported
 
 _ENDLESS = 2**62
@@ -44,6 +46,35 @@ class NormOrder:
         few, many = range(1, self.crowded_above // 2), range(2 * self.crowded_above, _ENDLESS)
         alike = few if rows in few else many if rows in many else range(rows, rows + 1)
         return _CROWDED_THREADS if rows > self.crowded_above else threads, alike
+
+
+@dataclass(frozen=True)
+class GroupOrder:
+    """Eager's GroupNorm. ``blocks`` has the threads that a group gets, up to each amount of work.
+
+    They take its elements in turn, and are folded as LayerNorm's are. With ``pairs`` they take two
+    at a time where they can, a wave folds neighbours, and the waves are merged one after another.
+    """
+
+    blocks: tuple[tuple[float, int], ...]
+    lanes: int
+    rounds_statistics: bool  # to the tensor's dtype, before it uses them
+    fuses_shift: bool = False  # bias - scale * mean, where NVIDIA's compiler rounds the product
+    pairs: bool = False
+
+    def block_for(self, groups: int, length: int) -> tuple[int, int]:
+        """A group's threads, and the elements that each takes at a time."""
+        vector = 2 if self.pairs and groups % 2 == length % 2 == 0 else 1
+        return next(threads for most, threads in self.blocks if length // vector <= most), vector
+
+
+def group_orders(
+    blocks: Any, lanes: int, fuses_shift: tuple[bool, ...] = (True, False), *, pairs: bool = False
+) -> tuple[GroupOrder, ...]:
+    """With either precision of the statistics, which stay fp32 from torch 2.13 on."""
+    rounds = compat.RELEASE < (2, 13)
+    variants = itertools.product((rounds, not rounds), fuses_shift)
+    return tuple(GroupOrder(blocks, lanes, *each, pairs) for each in variants)
 
 
 class Tree(NamedTuple):

@@ -38,6 +38,7 @@ class Tuning:
     rows: int = 1  # to a program, where they are long
     held_bytes: int = 192  # of LayerNorm's row that a thread can keep in registers
     span: Literal[1, 2, 4, 8] = 4  # steps of LayerNorm's row that one access takes
+    ahead: int = 32  # elements that each of GroupNorm's threads loads before it needs them
     # Two stages fit in the 64 KiB of shared memory that every supported GPU has.
     tilings: tuple[Tiling, ...] = (Tiling(math.inf, columns=32, step=128, warps=4, stages=2),)
 

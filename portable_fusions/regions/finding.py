@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from portable_fusions.capture import watching
 from portable_fusions.compat import module_state, namespaces
+from portable_fusions.compiler.group_norms import NAME as GROUP_NORM
 from portable_fusions.compiler.reductions import BY_NAME as REDUCTIONS
 
 _FEWEST_TO_VARY = 3
@@ -57,7 +58,9 @@ def has_code(module: Module) -> bool:
         return True
     code = getattr(type(module).forward, "__code__", None)
     called = watching.attribute_names(code) if code else []
-    return any(each.endswith(name) for name in called for each in REDUCTIONS if "_" in name)
+    return any(
+        each.endswith(name) for name in called for each in (*REDUCTIONS, GROUP_NORM) if "_" in name
+    )
 
 
 def has_one_op(module: Module) -> bool:
@@ -125,9 +128,11 @@ class Structure:
         return self._counts[module]
 
     def is_owner(self, module: Module) -> bool:
-        """A block that holds a few others, such as experts, is still traced."""
+        """A block that holds just one other, or a few such as experts, is still traced."""
         size, in_blocks, _ = self._counts[module]
-        return 2 * in_blocks > size if module in self.blocks else in_blocks > 0
+        if module not in self.blocks:
+            return in_blocks > 0
+        return 2 * in_blocks > size and len(self.blocks.intersection(module.modules())) > 2
 
     def regions(self) -> Iterator[Module]:
         ahead, seen = [self._root], set()

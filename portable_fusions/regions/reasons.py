@@ -26,9 +26,13 @@ _KINDS = (
     ("trace_limit", "traces fits", "keep fewer variants of the call in use"),
     ("new_shape", "shapes change from call to call", ""),
     ("changing", "from call to call|keep changing|just changed", "pass what varies as a tensor"),
-    ("unknown_op", "does not know|knows none", "it needs a primitive"),
+    ("unknown_op", "compiler does not know|knows none", "it needs a primitive"),
     ("nothing_to_fuse", "no two ops|computes nothing|makes no tensor", ""),
-    ("effect", "changes a Python object|differs from block", "only that step is lost"),
+    (
+        "effect",
+        "changes a Python object|differs from block|picks from a list",
+        "only that step is lost",
+    ),
     (
         "data_dependent",
         "[Dd]ata.dependent|on the data|[Dd]ynamic shape",

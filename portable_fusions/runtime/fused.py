@@ -26,6 +26,7 @@ _MOST_NUMBERS = 12  # of `others`, each with a plan of its own for one layout
 _MOST_ODD_WIDTHS = 4  # of the reductions in traced code, where a width may be a length
 _MOST_NEWCOMERS = 32  # shapes that each came once
 _FLEETING = "its shapes change from call to call: one gets a plan when it comes again"
+_MOST_LAYERS = 64  # calls after which a shape has come again, even if weights move
 _LONGEST_PAUSE = 256  # calls between two attempts that give no verdict
 
 _address = torch.Tensor.data_ptr
@@ -35,7 +36,11 @@ _inference_mode = torch.is_inference_mode_enabled
 
 @dataclass(slots=True)
 class _Kept:
-    """A plan, and the calls that it is for. One that is not final serves ``calls_left`` more."""
+    """A plan, and the calls that it is for. One that is not final serves ``calls_left`` more.
+
+    Or it serves until its awaited input is at that ``address`` again. Layers share a plan, so
+    only a layer's own weight shows that a shape has come a second time.
+    """
 
     context: Hashable
     numbers: Hashable
@@ -45,6 +50,7 @@ class _Kept:
     outcome: Outcome
     pause: int = 0
     calls_left: int = 0
+    address: int | None = None
 
 
 class _Newcomers:
@@ -156,11 +162,16 @@ class Fused:
     ) -> Plan:
         """One of those that are kept for tensors like these, or a new one."""
         numbers = others and repr(others)
-        if (known := alike.get(numbers)) and (known.plan.is_final or known.calls_left > 0):
+        known = alike.get(numbers)
+        if known and known.address and known.address == _address(tensors[known.plan.awaited or 0]):
+            known.calls_left = 0
+        if known and (known.plan.is_final or known.calls_left > 0):
             known.calls_left -= 1
             self.outcome = known.outcome
             return known.plan
-        request = dataclasses.replace(self.request(tensors, others), varies=varies)
+        request = dataclasses.replace(
+            self.request(tensors, others), varies=varies, is_repeat=bool(known)
+        )
         plan = self.new_plan(request)
         if request.where.is_capturing():  # where eager could not be asked
             return plan
@@ -168,7 +179,9 @@ class Fused:
         kept = _Kept(
             self.context(), numbers, compat.likeness(*tensors), offsets, plan, self.outcome
         )
-        if known:  # a failed attempt is slow, so it must not happen on every call
+        if plan.awaited is not None:
+            kept.address, kept.calls_left = _address(tensors[plan.awaited]), _MOST_LAYERS
+        elif known:  # a failed attempt is slow, so it must not happen on every call
             kept.pause = kept.calls_left = min(2 * known.pause + 1, _LONGEST_PAUSE)
         if len(self._kept) >= _MOST_SHAPES:
             self._kept.clear()

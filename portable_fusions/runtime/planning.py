@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,9 +22,12 @@ from portable_fusions.kernels import threads
 from portable_fusions.runtime import ledger, plans, recording, varying
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.runtime.plans import Plan, Script
+from portable_fusions.runtime.rewriting import Rewriter
 from portable_fusions.spec import Decision, Tensors, Unsupported, first_line
 from portable_fusions.verify import gate, generated, stock
 from portable_fusions.verify.gate import Deferred
+
+Made = TypeVar("Made")
 
 CHANGING = "its numbers change from call to call"
 _OVERLAPS = "a tensor that it writes overlaps another"
@@ -36,7 +39,7 @@ class Request:
 
     ``calls`` are the names of the torch functions in it. ``takes_width`` says whether a reduction
     of that width may be compiled, and ``note`` goes before the reason. If it ``varies``,
-    its floats are marks, and the plan must serve any.
+    its floats are marks, and the plan must serve any. ``is_repeat`` if it has had a plan before.
     """
 
     name: str | None
@@ -47,6 +50,7 @@ class Request:
     takes_width: Callable[[int], bool] = lambda width: True
     note: str = ""
     varies: bool = False
+    is_repeat: bool = False
 
     @functools.cached_property
     def where(self) -> Device:
@@ -80,7 +84,8 @@ class Request:
         if reason := stock.eager().foreign_override(self.calls):
             raise Unsupported(reason)
 
-    def program(self) -> Program:
+    def program(self, rewriter: Rewriter | None = None) -> Program:
+        """Without a rewriter, it is the likeliest one, and nothing is checked."""
         self.check()
         program = eagerly(
             recording.record, self.function, self.tensors, self.others, self.where.handle
@@ -88,10 +93,9 @@ class Request:
         is_frozen = any(self.tensors[each].is_inference() for each in program.written_inputs)
         if is_frozen and not torch.is_inference_mode_enabled():
             raise Unsupported("it writes to an inference tensor, outside inference mode")
-        return program  # type: ignore[no-any-return]
+        return self._compiling((rewriter or Rewriter(self.where, guesses=True)).rewritten, program)
 
-    def stages(self, program: Program) -> list[Group | Left]:
-        """As the verdicts now stand. Their kernels start to compile."""
+    def _compiling(self, work: Callable[[Program, Choices], Made], program: Program) -> Made:
         where, eager = self.where, stock.eager()
 
         def objection(name: str, width: int | None) -> str | None:
@@ -104,13 +108,17 @@ class Request:
         rejection = functools.partial(generated.rejection, where)
         choices = Choices(backends.for_device(where), rejection, objection)
         try:
-            stages = grouping.stages_of(program, choices)
+            return work(program, choices)
         except Exception as error:  # a fault of this library's must not stop the user's program
             reason = f"the compiler failed ({type(error).__name__}: {first_line(error)})"
             warnings.warn(f"portable_fusions: {reason}. Results are unaffected.", RuntimeWarning, 2)
             raise Unsupported(reason) from None
-        for job in jobs_of(stages) if not where.is_capturing() else ():
-            generated.start_compiling(where, job)
+
+    def stages(self, program: Program) -> list[Group | Left]:
+        """As the verdicts now stand. Their kernels start to compile."""
+        stages = self._compiling(grouping.stages_of, program)
+        for job in jobs_of(stages) if not self.where.is_capturing() else ():
+            generated.start_compiling(self.where, job)
         return stages
 
 
@@ -131,7 +139,7 @@ def jobs_of(stages: Sequence[Group | Left]) -> list[Job]:
 
 
 def outcome_of(stages: Sequence[Group | Left]) -> Outcome:
-    names = Counter(kernel.name for job in jobs_of(stages) for kernel in job.kernels)
+    names = Counter(job.name for job in jobs_of(stages) for _ in job.kernels or [job])
     return Outcome(names, Counter(x.reason for x in stages if isinstance(x, Left) and x.reason))
 
 
@@ -146,14 +154,23 @@ def plan(request: Request) -> tuple[Plan, Outcome]:
 
 class _Planner:
     def __init__(self, request: Request) -> None:
-        self._request, self._where, self._program = request, request.where, request.program()
+        self._request, self._where = request, request.where
+        self._rewriter = Rewriter(request.where, is_repeat=request.is_repeat)
+        self._program = request.program(self._rewriter)
         self._refusals: list[Unsupported] = []  # of whole groups, which strict mode minds
         self._compared = 0
 
     def plan(self) -> tuple[Plan, Outcome]:
+        plan, outcome = self._plan()
+        rewriter, inputs = self._rewriter, self._program.inputs
+        awaited = rewriter.awaited and min(rewriter.awaited, inputs - 1)
+        is_final = plan.is_final and rewriter.is_settled
+        return plan._replace(is_final=is_final, awaited=awaited if plan.is_final else None), outcome
+
+    def _plan(self) -> tuple[Plan, Outcome]:
         request, stages = self._request, None
         while stages is None:
-            self._refusals, self._compared = [], 0
+            self._refusals, self._compared = [*self._rewriter.deferred], self._rewriter.compared
             try:
                 stages = [self._admitted(stage) for stage in request.stages(self._program)]
             except generated.Respell:
@@ -169,7 +186,7 @@ class _Planner:
             again = dataclasses.replace(
                 request, others=varying.marked(request.others, -7.577215664)
             )
-            its = jobs_of(again.stages(program := again.program()))
+            its = jobs_of(again.stages(program := again.program(self._rewriter)))
             is_alike = program.results == self._program.results and not outcome.unmatched
             if not (is_alike and varying.holds(jobs, request.others, its, again.others)):
                 raise Unsupported(CHANGING)
@@ -187,6 +204,8 @@ class _Planner:
                 gate.require_launchable(self._where, job.launch)
                 self._compared += generated.admit(self._where, job)
         except Unsupported as refusal:
+            if self._program.steps[stage.steps.start].op is None:  # eager has no such op
+                raise
             self._refusals.append(refusal.with_traceback(None))
             return Left(stage.steps, str(refusal))
         return stage
@@ -213,7 +232,7 @@ class _Planner:
                     ledger.record, request.title, Decision(None, str(refusal))
                 )
                 script.say(f"{script.name(fallback)}()")
-            names = [job.kernels[0].name for job in jobs]
+            names = [job.name for job in jobs]
             entries = [ledger.entry(each, Decision(each, decision.reason)) for each in names]
             entries = [ledger.entry(request.name, decision)] if request.name else entries
             script.say(f"{script.name(ledger.count)}({', '.join(map(script.name, entries))})")
@@ -277,7 +296,7 @@ def _copy(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _name_of(jobs: list[Job]) -> str:
-    return ", ".join(dict.fromkeys(job.kernels[0].name for job in jobs))
+    return ", ".join(dict.fromkeys(job.name for job in jobs))
 
 
 def _decision(jobs: list[Job], reasons: str) -> Decision:

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     launches: tuple[Launch, ...] = ()
     compared: int = 0
     is_eager: bool = False  # and so needs no addresses
+    awaited: int | None = None  # an input: once that comes again, there may be a better plan
 
 
 def _plain(whole: Ref, where: torch.device) -> Callable[[], torch.Tensor]:

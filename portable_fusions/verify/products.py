@@ -9,25 +9,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import statistics
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from portable_fusions import compat, layout
-from portable_fusions.device import Device
-from portable_fusions.spec import MOST_DECODED_ROWS, Tensors, Unsupported, first_line
-from portable_fusions.verify import bits, gate, handwritten
+from portable_fusions.spec import MOST_DECODED_ROWS, Tensors, Unsupported
+from portable_fusions.verify import bits, gate, handwritten, timing
 from portable_fusions.verify.handwritten import Trial
 from portable_fusions.verify.samples import Samples
 
 NO_MIRROR = "the BLAS sums this shape in an order that the kernel cannot mirror"
 _MOST_SLICES = 32
-_ROUNDS = 7
-_GAPS_MS = 0.005  # between eager's kernels, which a captured graph would close; measured on an H100
-_CACHE_BYTES = 2**26
 _REFERENCE_BYTES = 2**25  # of fp64 weights at a time
 _PROBED_COLUMNS = 72
 
@@ -76,7 +71,7 @@ def _examine(trial: Trial, may_approximate: bool) -> Finding:
         error = _bounded_error(trial)
     else:
         raise Unsupported(NO_MIRROR)
-    speedup = measure_speedup(
+    speedup = timing.measure_speedup(
         trial.device, trial.expected, functools.partial(trial.run, trial.expected())
     )
     if speedup <= 1:
@@ -172,21 +167,3 @@ def _in_fp64(trial: Trial) -> torch.Tensor:
         for parts in zip(*stacks, strict=True)
     ]
     return torch.cat([piece for result in zip(*pieces, strict=True) for piece in result], -1)
-
-
-def measure_speedup(where: Device, eager: Callable[[], Any], fused: Callable[[], Any]) -> float:
-    """By the device's own time, with cold caches, as in decoding. The host gains in any case."""
-    filler = torch.zeros(_CACHE_BYTES // 4, dtype=torch.float32, device=where.handle)
-    fused()
-    events = []
-    for work in (eager, fused) * _ROUNDS:
-        filler.expand(16, -1).sum()  # also keeps the device busy until the host has queued the work
-        start = where.record_event()
-        work()
-        events.append((start, where.record_event()))
-    events[-1][1].synchronize()
-    try:
-        times = [float(start.elapsed_time(end)) for start, end in events]
-    except RuntimeError as error:  # now and then, Level Zero has no time for an event
-        raise gate.Deferred(f"the device gave no timing ({first_line(error)})") from None
-    return (statistics.median(times[0::2]) - _GAPS_MS) / statistics.median(times[1::2])

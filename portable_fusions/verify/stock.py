@@ -32,7 +32,7 @@ _COMMON = (
     *("view_as_real", "view_as_complex"),
 )
 _FUNCTIONS = *_COMMON, *_PARTS
-_COMPILED = tuple(dict.fromkeys((*_FUNCTIONS, *LOWERINGS)))
+_COMPILED = tuple(dict.fromkeys((*_FUNCTIONS, *LOWERINGS, "native_group_norm", "convolution")))
 _METHODS = (
     *(
         name

@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -227,3 +228,26 @@ def test_a_script_runs_on_the_simulated_gpu(tmp_path):
         "print(sys.argv[1:], pf.explain(pf.swiglu, *torch.ones(2, 4, 8)).kernel)"
     )
     assert "['--size', '3'] silu_mul" in python("-m", "tests.simulate", script, "--size", "3")
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_first_call_keeps_no_tensor_until_a_collection(is_split, randn, request):
+    class Block(torch.nn.Module):
+        def forward(self, x, unread, seen):
+            try:
+                scale = {}["scale"]
+            except KeyError:
+                scale = 2
+            if is_split:
+                seen.append(1)
+            return torch.nn.functional.silu(x) * scale + 1
+
+    model, given = pf.patch(Block()), [randn(4, 64), randn(4, 64)]
+    model(randn(2, 8).float(), None, [])  # which imports Dynamo
+    held = [*map(weakref.ref, given)]
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    model(*given, [])
+    given.clear()
+    assert [each() for each in held] == [None, None]
+    assert pf.report(model).to_dict()["traces"]["count"] > 1

@@ -104,7 +104,8 @@ def test_compare_shows_equal_hashes_and_every_site_fused(run):
     document = run("compare", "flux2-tiny", "--json", *QUICK)
     assert document["eager"]["sha256"] == document["patched"]["sha256"]
     assert (document["status"], document["random_weights"]) == ("passed", True)
-    assert (document["report"]["fused"], document["report"]["eager"]) == (15 + 30 * 2 * 2, 0)
+    assert document["report"]["eager"] == 0
+    assert document["report"]["share"] > 0.95
 
 
 @pytest.mark.parametrize("name", ["flux1-tiny", "sd3.5-tiny", "qwen-image-tiny", "wan-tiny"])

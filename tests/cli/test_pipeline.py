@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from portable_fusions.cli.workloads import pipeline
+from portable_fusions.cli.workloads import assembling, pipeline
 from portable_fusions.cli.workloads.workload import Job, Workload
 
 QUICK = ("--size=32", "--blocks=1", "--steps=1", "--rounds=1")
@@ -22,7 +22,8 @@ def test_prompt_to_png_with_a_lora(run, tmp_path):
     digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     assert digests == [images["eager"]["sha256"]] * 2 == [images["patched"]["sha256"]] * 2
     assert (document["status"], document["lora"], document["report"]["eager"]) == ("passed", 4, 0)
-    assert images["fused"] > 20  # mostly the text encoder: its one step checks new traces
+    assert images["fused"] > 100
+    assert [*images["patched"]["component_ms"]] == ["text_encoder", "transformer", "vae"]
     with Image.open(files[1]) as image:
         assert image.size == (32, 32)
         assert len(image.getcolors(32 * 32)) > 100
@@ -39,9 +40,20 @@ def test_the_image_follows_the_prompt_the_seed_and_the_lora(run):
     assert len(set(digests)) == 4
 
 
+@pytest.mark.thorough
+@pytest.mark.usefixtures("unprobed")
+@pytest.mark.parametrize(("name", "dtype"), [("sd1.5-tiny", "bfloat16"), ("sdxl-tiny", "float16")])
+def test_a_unets_pipeline(name, dtype, run):
+    options = "--size=32", "--steps=1", "--rounds=1", f"--dtype={dtype}", "--json"
+    document = run("compare", name, "--prompt=a fox", *options)
+    assert (document["status"], document["report"]["eager"]) == ("passed", 0)
+    assert {"text_encoder", "unet", "vae"} <= document["images"]["eager"]["component_ms"].keys()
+    assert any(call["kernel"] == "group_norm_threads" for call in document["report"]["calls"])
+
+
 def test_another_image_fails_and_is_saved(run, monkeypatch, tmp_path):
     def spoil(whole):
-        whole.vae.decoder.conv_out.bias.add_(0.5)
+        whole.vae.decoder.conv_out.bias = torch.nn.Parameter(whole.vae.decoder.conv_out.bias + 0.5)
         return whole
 
     monkeypatch.setattr(pipeline, "patch", spoil)
@@ -58,7 +70,9 @@ def test_a_checkpoint_needs_all_of_its_pipeline(run, tmp_path):
     assert "no whole pipeline" in run("compare", str(tmp_path / "bare"), target, *ON_CPU, status=2)
     assert not (tmp_path / "images").exists()
 
-    whole, _ = pipeline._seeded(Job("flux2-tiny", "cpu", "bfloat16", seed=0), work)
+    whole, _ = assembling.BY_PRESET["flux2-tiny"](
+        Job("flux2-tiny", "cpu", "bfloat16", seed=0), work
+    )
     whole.text_encoder = pipeline.loading.build_language_model(
         "qwen3-tiny", work.device, torch.bfloat16, 0, hidden_size=16, num_hidden_layers=28
     )
@@ -76,6 +90,7 @@ def test_a_checkpoint_needs_all_of_its_pipeline(run, tmp_path):
         ((f"--save-images={__file__}/images",), "cannot save images"),
         (("--save-images=new/" + "x" * 300,), "cannot save images"),
         (("--save-images=taken",), "has an image's name"),
+        (("sdxl-tiny", "--blocks=1"), "is a UNet"),
         (("--lora=0",), "from 1 up"),
     ],
 )

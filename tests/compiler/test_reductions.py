@@ -9,7 +9,7 @@ import portable_fusions as pf
 from portable_fusions.compiler import arranging
 from portable_fusions.kernels import launcher
 from portable_fusions.kernels.orders import SumOrder, Tree
-from tests.support import planted
+from tests.support import fusing, planted
 from tests.support.checks import DTYPES, assert_identical, calls, thorough
 from tests.support.eager import ops
 from tests.support.eager.rocm import Rocm
@@ -161,3 +161,12 @@ def test_the_probes_catch_a_wrong_step(old, new, randn, checks):
     [(number, line)] = [each for each in enumerate(kernel.lines) if old in each[1]]
     with planted.planting(kernel, number, line.replace(old, new)):
         assert_caught("statistics", x)
+
+
+@pytest.mark.usefixtures("unprobed", "cuda_order")
+def test_a_norm_over_channels_stores_no_wider_copy(randn):
+    def function(x, weight):
+        return torch.nn.functional.normalize(x.float(), dim=1).to(x.dtype) * weight
+
+    made = fusing.launches(function, (randn(1, 24, 8, 16), randn(24, 1, 1)))
+    assert made == ["clamp_min_div_mul", "norm"]

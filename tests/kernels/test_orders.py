@@ -67,7 +67,7 @@ def recorded(function, x, registry, columns=1, **choices):
     """The fp32 statistics that the function's kernel finds for each row. No gate is asked."""
     program = Fused("reduction", function).request((x,), ()).program()
     [group] = grouping.stages_of(program, Choices(registry, **choices))
-    [[[kernel], _]] = group.jobs
+    [[_, [kernel], _]] = group.jobs
     binding = Binding(kernel.body.rows)
     binding.statistics = "statistics"
     memory = {0: x, "statistics": x.new_zeros(len(x), columns, dtype=torch.float32)}

@@ -12,8 +12,8 @@ from portable_fusions.cli.workloads.cases import BY_NAME
 from portable_fusions.runtime import obstacles
 from portable_fusions.runtime.fused import Fused
 from portable_fusions.runtime.handwritten import Projections
-from portable_fusions.verify import products
-from portable_fusions.verify.products import measure_speedup
+from portable_fusions.verify import products, timing
+from portable_fusions.verify.timing import measure_speedup
 from tests.support import simulation
 from tests.support.checks import (
     EAGER,
@@ -195,7 +195,7 @@ def test_a_call_site_follows_the_mode(unmatched, operands):
 @pytest.mark.usefixtures("cuda_order", "unprobed")
 def test_a_slower_kernel_is_refused_and_timed_once(name, operands, checks, monkeypatch):
     timed = []
-    monkeypatch.setattr(products, "measure_speedup", lambda *args: timed.append(1) or 0.9)
+    monkeypatch.setattr(timing, "measure_speedup", lambda *args: timed.append(1) or 0.9)
     for _ in range(2):
         obstacles.forget()
         with pf.mode(name):
@@ -206,7 +206,7 @@ def test_a_slower_kernel_is_refused_and_timed_once(name, operands, checks, monke
 def test_the_speedup_leaves_out_the_gaps_between_eagers_kernels(monkeypatch):
     clock, cpu = [0.0], devices.of(torch.device("cpu"))
     monkeypatch.setattr(devices.time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(products, "_CACHE_BYTES", 64)
+    monkeypatch.setattr(timing, "_CACHE_BYTES", 64)
     eager, fused = (lambda step=step: clock.insert(0, clock[0] + step) for step in (35e-6, 20e-6))
     assert measure_speedup(cpu, eager, fused) == pytest.approx(1.5)
 
@@ -216,9 +216,9 @@ def test_a_device_that_gives_no_timing_is_asked_again(operands, checks, monkeypa
     args = operands(2, 64, 64)
     event = mock.Mock(elapsed_time=mock.Mock(side_effect=RuntimeError("PROFILING_INFO")))
     with monkeypatch.context() as failing:
-        failing.setattr(products, "measure_speedup", measure_speedup)
-        failing.setattr(products, "_CACHE_BYTES", 64)
-        failing.setattr(products, "_ROUNDS", 1)
+        failing.setattr(timing, "measure_speedup", measure_speedup)
+        failing.setattr(timing, "_CACHE_BYTES", 64)
+        failing.setattr(timing, "_ROUNDS", 1)
         failing.setattr(devices.Device, "record_event", lambda self: event)
         assert_after_blas(*args, because="gave no timing (PROFILING_INFO)")
     assert_fused(pf.linear_swiglu, *args, kernel="one_launch")
@@ -229,7 +229,7 @@ def test_nothing_is_timed_or_checked_during_capture(operands, checks, monkeypatc
     args = operands(2, 128, 64)
     with monkeypatch.context() as capturing:
         capturing.setattr(devices.Device, "is_capturing", lambda self: True)
-        capturing.delattr(products, "measure_speedup")
+        capturing.delattr(timing, "measure_speedup")
         assert_eager(pf.linear_swiglu, *args, because="graph capture")
     assert checks == []
     assert_fused(pf.linear_swiglu, *args, kernel="one_launch")

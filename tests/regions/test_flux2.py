@@ -387,7 +387,7 @@ def test_an_error_inside_a_graph_is_the_users(model, inputs, monkeypatch):
     obstacles.forget()
     with (
         pf.mode("auto", strict=True),
-        pytest.raises(pf.FallbackError, match=r"^a chain of .*layer_n"),
+        pytest.raises(pf.FallbackError, match=r"^a chain of .*more threads"),
     ):
         model(**inputs())
 

@@ -18,6 +18,7 @@ from portable_fusions import device as devices
 from portable_fusions.cli.workloads import timing
 from portable_fusions.replay import decoder
 from portable_fusions.replay.capture import Capture
+from portable_fusions.replay.pools import Pool
 from tests.support.checks import assert_identical, thorough
 from tests.support.twins import CAPTURED, REPLAYED, Twins
 
@@ -139,14 +140,14 @@ def test_deterministic_mode_which_fills_new_memory_is_replayed(build, monkeypatc
 
 @pytest.mark.thorough
 def test_a_capture_that_runs_out_of_memory_is_tried_again(build, monkeypatch):
-    twins, record, errors = build(), Capture._record, [torch.OutOfMemoryError()]
+    twins, record, errors = build(), Pool.capture, [torch.OutOfMemoryError()]
 
     def short(*arguments):
         if errors:
             raise errors.pop()
-        record(*arguments)
+        return record(*arguments)
 
-    monkeypatch.setattr(Capture, "_record", short)
+    monkeypatch.setattr(Pool, "capture", short)
     assert (twins.check(steps=2), errors) == ({CAPTURED: 1, REPLAYED: 1}, [])
 
 

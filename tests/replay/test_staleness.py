@@ -142,7 +142,7 @@ def test_a_global_hook_runs(warm):
 @pytest.mark.thorough
 def test_a_replaced_helper_is_called(warm, monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", torch.neg)
-    warm.check_uncaptured("other than a patched attention", steps=2)
+    assert warm.check(steps=2) == ANEW
 
 
 @pytest.mark.thorough
@@ -182,15 +182,20 @@ def test_hidden_states_are_real_and_asking_once_does_not_end_replay(warm):
 
 
 @pytest.mark.thorough
-def test_experts_run_uncaptured(build):
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+def test_experts_are_replayed_only_without_a_loop_over_the_chosen_ones(experts, build):
     twins = build()
     sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    config = transformers.MixtralConfig(
+        **sizes, num_attention_heads=2, num_key_value_heads=2, experts_implementation=experts
+    )
     twins.eager = transformers.MixtralForCausalLM(config).to(twins.device, torch.bfloat16).eval()
     twins.model = transformers.MixtralForCausalLM(config).to(twins.device, torch.bfloat16).eval()
     twins.model.load_state_dict(twins.eager.state_dict())
     pf.patch(twins.model, graphs=True)
-    twins.check_uncaptured("depends on the data", steps=2)
+    ways = twins.check(steps=3)
+    assert sum(ways.values()) == 3
+    assert experts != "eager" or REPLAYED not in ways
 
 
 @pytest.mark.usefixtures("trusted")

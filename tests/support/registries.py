@@ -21,5 +21,5 @@ def registry(vendor, /, architecture=None, release=compat.RELEASE, **traits):
 def quickened(registry, block=2048):
     """With larger blocks, since the interpreter's time goes by the program."""
     tilings = (dataclasses.replace(registry.tuning.tilings[0], columns=1024, step=256),)
-    tuning = dataclasses.replace(registry.tuning, block=block, rows=64, tilings=tilings)
+    tuning = dataclasses.replace(registry.tuning, block=block, rows=64, ahead=2, tilings=tilings)
     return dataclasses.replace(registry, tuning=tuning)

@@ -20,7 +20,7 @@ from portable_fusions.backends.registry import TABLE
 from portable_fusions.compat import aten, locks
 from portable_fusions.kernels import launcher
 from portable_fusions.regions import paying
-from portable_fusions.verify import gate, handwritten, probes
+from portable_fusions.verify import gate, group_norms, handwritten, probes
 from tests.support import registries
 from tests.support.eager import cuda, ops
 from tests.support.eager.arithmetic import fma
@@ -60,6 +60,7 @@ def skip_probes(monkeypatch):
     """For tests of something else: kernels are verified on their first live call alone."""
     check = handwritten.check
     monkeypatch.setattr(gate, "_verdicts", _unprobed_verdicts)
+    monkeypatch.setattr(group_norms, "_check_arithmetic", lambda *norm: 0)
     monkeypatch.setattr(probes, "check", lambda *kernel, **how: 0)
     monkeypatch.setattr(handwritten, "check", lambda trial, probes: check(trial, iter(())))
 

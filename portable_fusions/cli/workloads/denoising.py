@@ -1,4 +1,4 @@
-"""``compare`` for a diffusion transformer: a seeded denoise."""
+"""``compare`` for a diffusion model: a seeded denoise."""
 
 from __future__ import annotations
 
@@ -66,11 +66,8 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
                 denoise = functools.partial(work.denoise, models[label], steps)
                 total = timing.other_kernel_ms(where, denoise)
                 result["other_kernel_ms"] = total and total / steps
-        for _ in display.progress([name], "Running the whole pipeline") if wants_images else ():
-            prompt = pipeline.DEFAULT_PROMPT if arguments.prompt is None else arguments.prompt
-            images = pipeline.run(
-                job, work, models["patched"], steps, prompt, arguments.save_images
-            )
+        if wants_images:
+            images = pipeline.run(job, work, models["patched"], steps, arguments)
 
     eager, patched = ([race.sha256(run.result) for run in runs[label]] for label in labels[:2])
     identical = eager[0] == patched[0] and len({*eager[1:], *patched[1:]}) == 1
@@ -121,11 +118,14 @@ def show(document: dict[str, Any], console: Console) -> None:
         console.print(f"{'':10}SHA-256 {run['sha256']}{varies}", soft_wrap=True)
     if images := document["images"]:
         console.print(
-            f"\nThe whole pipeline on {images['prompt']!r}, {images['fused']} fused calls"
+            f"\nThe whole pipeline on {images['prompt']!r}: {images['speedup']:.3f}x eager's "
+            f"speed, with {images['fused']} fused calls"
         )
         for label in _CONTENDERS[:2]:
             file = f" of {images[label]['file']!r}" if images[label]["file"] else ""
-            console.print(f"{label:10}PNG SHA-256 {images[label]['sha256']}{file}", soft_wrap=True)
+            parts = (f"{name} {ms:.1f}" for name, ms in images[label]["component_ms"].items())
+            console.print(f"{label:10}{images[label]['call_ms']:.1f} ms ({', '.join(parts)})")
+            console.print(f"{'':10}PNG SHA-256 {images[label]['sha256']}{file}", soft_wrap=True)
 
 
 def _facts(run: dict[str, Any], *, cold: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""How to call each family of diffusers transformer: its latents, and what conditions them."""
+"""How to call each family of diffusers' denoisers: its latents, and what conditions them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-PIXELS_PER_TOKEN = 16
+PIXELS_PER_TOKEN, PIXELS_PER_LATENT = 16, 8
 FRAMES_PER_LATENT = 4
 
 Sample = Callable[..., torch.Tensor]
@@ -30,9 +30,10 @@ class Family:
     class_name: str
     inputs: Callable[[Any, Sample, Shape], Inputs]
     last_time: float = 1.0
-    size: int = 1024
+    size: int | None = 1024  # or the one that its config is for
     text_tokens: int = 512
     frames: int | None = None
+    component: str = "transformer"  # its name in a pipeline
 
 
 def _flux2(config: Any, sample: Sample, shape: Shape) -> Inputs:
@@ -75,9 +76,22 @@ def _wan(config: Any, sample: Sample, shape: Shape) -> Inputs:
     }
 
 
+def _unet(config: Any, sample: Sample, shape: Shape) -> Inputs:
+    """A batch of two, as with guidance."""
+    side = shape.side * PIXELS_PER_TOKEN // PIXELS_PER_LATENT
+    noise, added = sample(2, config.in_channels, side, side), None
+    if config.addition_embed_type == "text_time":
+        width = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        sizes = noise.new_full((2, 6), side * PIXELS_PER_LATENT)
+        added = {"text_embeds": sample(2, width), "time_ids": sizes}
+    text = sample(2, shape.text_tokens, config.cross_attention_dim)
+    return noise, {"encoder_hidden_states": text, "added_cond_kwargs": added}
+
+
 FLUX2 = Family("Flux2Transformer2DModel", _flux2)
 FLUX1 = Family("FluxTransformer2DModel", _flux1)
 SD3 = Family("SD3Transformer2DModel", _sd3, last_time=1000.0, text_tokens=333)
 QWEN_IMAGE = Family("QwenImageTransformer2DModel", _qwen_image)
 WAN = Family("WanTransformer3DModel", _wan, last_time=1000.0, size=640, frames=81)
-FAMILIES = {family.class_name: family for family in (FLUX2, FLUX1, SD3, QWEN_IMAGE, WAN)}
+UNET = Family("UNet2DConditionModel", _unet, 999.0, None, text_tokens=77, component="unet")
+FAMILIES = {family.class_name: family for family in (FLUX2, FLUX1, SD3, QWEN_IMAGE, WAN, UNET)}

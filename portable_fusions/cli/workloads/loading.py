@@ -14,7 +14,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from portable_fusions.cli.common import UsageError
-from portable_fusions.cli.workloads.families import FAMILIES, FLUX2
+from portable_fusions.cli.workloads.families import FAMILIES, FLUX2, UNET
 from portable_fusions.cli.workloads.presets import ALL_PRESETS, LANGUAGE_PRESETS, PRESETS
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.spec import first_line
@@ -60,12 +60,14 @@ def imported(name: str, package: str = "diffusers") -> Any:
 def build(
     name: str, where: Device, dtype: torch.dtype, seed: int, blocks: int | None = None
 ) -> Any:
-    """A preset or a checkpoint's transformer, with at most this many blocks of each kind."""
+    """A preset or a checkpoint's denoiser, with at most this many blocks of each kind."""
     if name in PRESETS:
         kind = imported(PRESETS[name].family.class_name)
         model = _skeleton(lambda: kind(**PRESETS[name].config))
     else:
         model = _load(name, dtype)
+    if blocks and FAMILIES[type(model).__name__] is UNET:
+        raise UsageError(f"--blocks is for transformers, and {name!r} is a UNet")
     for stack in model.children() if blocks else ():
         if isinstance(stack, torch.nn.ModuleList):
             del stack[blocks:]
@@ -171,12 +173,12 @@ def _fill(model: Any, where: Device, dtype: torch.dtype, seed: int) -> None:
 
 def _load(name: str, dtype: torch.dtype) -> Any:
     errors = []
-    for subfolder in ("transformer", None):  # a pipeline's repository, or a bare transformer's
+    for subfolder in ("transformer", "unet", None):  # a pipeline's repository, or a bare model's
         try:
             config = imported(FLUX2.class_name).load_config(name, subfolder=subfolder)
             kind = config.get("_class_name") if isinstance(config, dict) else None
             if kind not in FAMILIES:
-                raise _unknown(name, "no transformer of a known family in")
+                raise _unknown(name, "no denoiser of a known family in")
             return imported(kind).from_pretrained(name, subfolder=subfolder, torch_dtype=dtype)
         except (OSError, TypeError, ValueError) as error:
             errors.append(first_line(error))

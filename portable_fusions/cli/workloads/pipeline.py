@@ -1,11 +1,14 @@
-"""``compare --prompt``: a whole pipeline, eager and then patched, from the prompt to a PNG."""
+"""``compare --prompt``: a whole pipeline, eager and patched, from the prompt to a PNG."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import hashlib
 import io
 import os
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,21 +17,21 @@ import torch
 
 from portable_fusions import patch, report
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError
-from portable_fusions.cli.workloads import loading
+from portable_fusions.cli.workloads import assembling, loading, race, timing
 from portable_fusions.cli.workloads.presets import PRESETS
 from portable_fusions.cli.workloads.workload import Job, Workload
-from portable_fusions.device import is_out_of_memory
+from portable_fusions.device import Device
+from portable_fusions.regions.finding import components_of
 from portable_fusions.spec import first_line
 
 DEFAULT_PROMPT = "a lighthouse at dusk"
-_KLEINS = ("flux2-klein-4b", "flux2-tiny")
-_ENCODER_LAYERS = (1, 2, 3)  # whose states make the prompt's embedding
 
 
 def check(name: str, prompt: str | None, folder: str | None) -> None:
     """Refuse, before anything slow starts, what can give no image or take none."""
-    if name in PRESETS and name not in _KLEINS:
-        raise UsageError(f"{name!r} has no pipeline: use {', '.join(_KLEINS)} or a checkpoint")
+    if name in PRESETS and name not in assembling.BY_PRESET:
+        known = ", ".join(assembling.BY_PRESET)
+        raise UsageError(f"{name!r} has no pipeline: use {known} or a checkpoint")
     try:
         (prompt or "").encode()
     except UnicodeError:
@@ -37,39 +40,72 @@ def check(name: str, prompt: str | None, folder: str | None) -> None:
         _save({}, folder)
 
 
-def run(
-    job: Job, work: Workload, patched: Any, steps: int, prompt: str, folder: str | None
-) -> dict[str, Any]:
-    """``patched`` is the patched twin of the workload's transformer."""
-    pipeline, options = _seeded(job, work) if job.model in PRESETS else (_loaded(job, work), {})
-    pipeline.to(work.device.handle).set_progress_bar_config(disable=True)
+def run(job: Job, work: Workload, patched: Any, steps: int, arguments: Any) -> dict[str, Any]:
+    """``patched`` is the patched twin of the workload's model."""
+    prompt = DEFAULT_PROMPT if arguments.prompt is None else arguments.prompt
+    eager, options = assembling.BY_PRESET.get(job.model, _loaded)(job, work)
+    eager.to(work.device.handle).set_progress_bar_config(disable=True)
     options.update(prompt=prompt, height=work.size, width=work.size, num_inference_steps=steps)
+    pipelines = {"eager": eager, "patched": copy.copy(eager)}
+    for name, module in components_of(eager).items():
+        setattr(pipelines["patched"], name, patched if module is work.model else race.twin(module))
+    before = report(patch(pipelines["patched"])).to_dict()["fused"]
 
-    def png() -> bytes:
-        file = io.BytesIO()
-        [image] = pipeline(**options, generator=torch.Generator().manual_seed(job.seed)).images
-        image.save(file, "PNG")
-        return file.getvalue()
+    def attempt(label: str, is_first: bool = False) -> Any:
+        return pipelines[label](**options, generator=torch.Generator().manual_seed(job.seed)).images
 
-    try:
-        images = {"eager": png()}
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise UsageError(f"the eager pipeline gives no image: {first_line(error)}") from error
-    pipeline.transformer = patched
-    before = report(patch(pipeline)).to_dict()["fused"]
-    images["patched"] = png()
-    files = {} if folder is None else _save(images, folder)
+    # A convolution is checked when its shape comes again, and a new trace's first run is eager's.
+    warm_ups = ["patched"] * 2
+    runs = race.run(work.device, [*pipelines], arguments.rounds, "drawing", attempt, _png, warm_ups)
+    first = runs["eager"][0].result
+    images = {
+        label: next((run.result for run in each if run.result != first), first)
+        for label, each in runs.items()
+    }
+    files = {} if arguments.save_images is None else _save(images, arguments.save_images)
+    results: dict[str, Any] = {
+        label: {
+            "sha256": hashlib.sha256(images[label]).hexdigest(),
+            "file": files.get(label),
+            "call_ms": statistics.median(run.seconds for run in each[1:]) * 1e3,
+            "component_ms": _by_component(pipelines[label], work.device, attempt, label),
+            "first_call_s": each[0].seconds,
+            **race.peaks(each),
+        }
+        for label, each in runs.items()
+    }
     return {
         "prompt": prompt,
-        "identical": images["eager"] == images["patched"],
-        "fused": report(pipeline).to_dict()["fused"] - before,
-        **{
-            label: {"sha256": hashlib.sha256(data).hexdigest(), "file": files.get(label)}
-            for label, data in images.items()
-        },
+        "identical": images["eager"] == images["patched"] == first,
+        "fused": report(pipelines["patched"]).to_dict()["fused"] - before,
+        "speedup": results["eager"]["call_ms"] / results["patched"]["call_ms"],
+        **results,
     }
+
+
+def _png(images: Any) -> bytes:
+    file = io.BytesIO()
+    images[0].save(file, "PNG")
+    return file.getvalue()
+
+
+def _by_component(pipeline: Any, where: Device, attempt: Any, label: str) -> dict[str, float]:
+    """From a call of its own, since waiting for each component slows the whole."""
+    spent: dict[str, float] = {}
+
+    def timed(name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        seconds, result = timing.wall_seconds(where, lambda: method(*args, **kwargs))
+        spent[name] = spent.get(name, 0.0) + seconds * 1e3
+        return result
+
+    with contextlib.ExitStack() as patches:
+        for name, module in components_of(pipeline).items():
+            entry = "decode" if hasattr(module, "decode") else "forward"
+            method = getattr(module, entry)
+            patches.callback(setattr, module, entry, method)
+            setattr(module, entry, functools.partial(timed, name, method))
+        attempt(label)
+    return spent
 
 
 def _save(images: dict[str, bytes], folder: str) -> dict[str, str]:
@@ -94,46 +130,9 @@ def _save(images: dict[str, bytes], folder: str) -> dict[str, str]:
     return {label: str(files[label]) for label in images}
 
 
-def _loaded(job: Job, work: Workload) -> Any:
+def _loaded(job: Job, work: Workload) -> assembling.Assembled:
+    given = {work.family.component: work.model, "torch_dtype": DTYPES_BY_NAME[job.dtype]}
     try:
-        return loading.imported("DiffusionPipeline").from_pretrained(
-            job.model, transformer=work.model, torch_dtype=DTYPES_BY_NAME[job.dtype]
-        )
+        return loading.imported("DiffusionPipeline").from_pretrained(job.model, **given), {}
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"{job.model!r} holds no whole pipeline: {first_line(error)}") from error
-
-
-def _seeded(job: Job, work: Workload) -> tuple[Any, dict[str, Any]]:
-    """Klein's pipeline around the transformer, with a small text encoder and a small VAE."""
-    dtype, config = DTYPES_BY_NAME[job.dtype], work.model.config
-    width = config.joint_attention_dim // len(_ENCODER_LAYERS)
-    sizes = {"hidden_size": width, "num_hidden_layers": len(_ENCODER_LAYERS) + 1}
-    encoder = loading.build_language_model("qwen3-tiny", work.device, dtype, job.seed, **sizes)
-    vae = loading.seeded(
-        lambda: loading.imported("AutoencoderKLFlux2")(
-            block_out_channels=(32,) * 4,
-            layers_per_block=1,
-            latent_channels=config.in_channels // 4,
-        ),
-        *(work.device, dtype, job.seed),
-    )
-    scheduler = loading.imported("FlowMatchEulerDiscreteScheduler")()
-    pipeline = loading.imported("Flux2KleinPipeline")(
-        scheduler, vae, encoder, _byte_tokenizer(), work.model, is_distilled=True
-    )
-    return pipeline, {
-        "guidance_scale": 1.0,
-        "max_sequence_length": max(work.text_tokens, 32),
-        "text_encoder_out_layers": _ENCODER_LAYERS,
-    }
-
-
-def _byte_tokenizer() -> Any:
-    byte_level = loading.imported("ByteLevel", "tokenizers.pre_tokenizers")
-    vocabulary = {letter: i for i, letter in enumerate(sorted(byte_level.alphabet()))}
-    model = loading.imported("BPE", "tokenizers.models")(vocabulary, [])
-    tokenizer = loading.imported("Tokenizer", "tokenizers")(model)
-    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
-    return loading.imported("PreTrainedTokenizerFast", "transformers")(
-        tokenizer_object=tokenizer, pad_token="~", chat_template="{{ messages[0].content }}"
-    )

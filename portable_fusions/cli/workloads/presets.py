@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portable_fusions.cli.workloads import families
-from portable_fusions.cli.workloads.families import FLUX1, FLUX2, QWEN_IMAGE, SD3, WAN
+from portable_fusions.cli.workloads.families import FLUX1, FLUX2, QWEN_IMAGE, SD3, UNET, WAN
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,15 @@ def _tiny(family: families.Family, **config: Any) -> Preset:
 
 _SD35 = {"qk_norm": "rms_norm", "pos_embed_max_size": 192}
 _TINY_FLUX = {"num_single_layers": 2, "in_channels": 16, "joint_attention_dim": 48}
+_PLAIN, _CROSS = ("DownBlock2D", "UpBlock2D"), ("CrossAttnDownBlock2D", "CrossAttnUpBlock2D")
+_XL = {"use_linear_projection": True, "addition_embed_type": "text_time", "sample_size": 128}
+_TINY_UNET = {"block_out_channels": (32, 32), "layers_per_block": 1, "norm_num_groups": 8}
+
+
+def _levels(*kinds: tuple[str, str]) -> dict[str, Any]:
+    down, up = zip(*kinds, strict=True)
+    return {"down_block_types": down, "up_block_types": up[::-1]}
+
 
 # fmt: off
 PRESETS = {
@@ -51,6 +60,17 @@ PRESETS = {
     "wan2.1-14b": _real(WAN),
     "wan2.1-1.3b": _real(WAN, num_layers=30, num_attention_heads=12, ffn_dim=8960),
     "wan-tiny": _tiny(WAN, text_dim=48, ffn_dim=128),
+    "sd1.5": _real(UNET, sample_size=64, cross_attention_dim=768),
+    "sd1.5-tiny": Preset(UNET, {**_TINY_UNET, **_levels(_CROSS, _PLAIN), "sample_size": 64,
+                                "cross_attention_dim": 16, "attention_head_dim": 2}, tiny=True),
+    "sdxl": _real(UNET, **_XL, **_levels(_PLAIN, _CROSS, _CROSS), cross_attention_dim=2048,
+                  block_out_channels=(320, 640, 1280), transformer_layers_per_block=(1, 2, 10),
+                  attention_head_dim=(5, 10, 20), addition_time_embed_dim=256,
+                  projection_class_embeddings_input_dim=2816),
+    "sdxl-tiny": Preset(UNET, {**_TINY_UNET, **_XL, **_levels(_PLAIN, _CROSS),
+                               "cross_attention_dim": 32, "attention_head_dim": 2,
+                               "addition_time_embed_dim": 8,
+                               "projection_class_embeddings_input_dim": 64}, tiny=True),
 }
 # fmt: on
 
@@ -94,6 +114,7 @@ LANGUAGE_PRESETS = {
     "qwen2-0.5b": _decoder("qwen2", (24, 896, 4864, 14, 2, 64, 151936), **_rope(1e6), **_TIED),
     "qwen2-tiny": _tiny_decoder("qwen2"),
     "qwen3-0.6b": _decoder("qwen3", (28, 1024, 3072, 16, 8, 128, 151936), **_rope(1e6), **_TIED),
+    "qwen3-4b": _decoder("qwen3", (36, 2560, 9728, 32, 8, 128, 151936), **_rope(1e6), **_TIED),
     "qwen3-tiny": _tiny_decoder("qwen3"),
     "gemma2-2b": _decoder("gemma2", (26, 2304, 9216, 8, 4, 256, 256000)),
     "gemma2-tiny": _tiny_decoder("gemma2", sliding_window=6),

@@ -16,7 +16,7 @@ from portable_fusions.spec import Tensors
 Result = TypeVar("Result")
 Timer = Callable[[], float]  # microseconds for one call
 
-_PRODUCT = re.compile(r"aten::(mm|addmm|bmm|baddbmm|\w*attention\w*)")
+_PRODUCT = re.compile(r"aten::(mm|addmm|bmm|baddbmm|\w*attention\w*|\w+_convolution)")
 _HOST_CALLS = 200
 _COPIED = 1 << 28  # bytes
 

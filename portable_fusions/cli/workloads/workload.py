@@ -36,11 +36,12 @@ class Workload:
         self.model = loading.build(job.model, self.device, dtype, job.seed, job.blocks)
         if job.lora:
             loading.add_lora(self.model, job.lora, job.seed)
-        family = families.FAMILIES[type(self.model).__name__]
+        self.family = family = families.FAMILIES[type(self.model).__name__]
         if job.frames and not family.frames:
             raise UsageError(f"--frames is for video models, and {job.model!r} makes images")
         tiny = job.model in PRESETS and PRESETS[job.model].tiny
-        self.size = job.size or (64 if tiny else family.size)
+        usual = family.size or self.model.config.sample_size * families.PIXELS_PER_LATENT
+        self.size = job.size or (64 if tiny else usual)
         self.frames = family.frames and (job.frames or (5 if tiny else family.frames))
         self.text_tokens = 8 if tiny else family.text_tokens
         shape = families.Shape(

@@ -68,6 +68,34 @@ def merge(lower, upper, reciprocal, swapped=False):
     return np.stack([mean, fma(delta * delta * count_a, share_b, m2_a + m2_b), count])
 
 
+def group_threads(rows, threads, vector=1):
+    """The same for GroupNorm, whose threads divide."""
+    state = np.zeros((3, len(rows), threads), F32)
+    for start in range(0, rows.shape[1], vector * threads):
+        for slot in range(vector):
+            value = rows[:, start + slot : start + vector * threads : vector]
+            mean, m2, count = state[:, :, : value.shape[1]]
+            delta = value - mean
+            count += 1
+            mean += delta / count
+            m2[...] = fma(delta, value - mean, m2)
+    return state
+
+
+def combine(a, b):
+    """Two of those states as one."""
+    (mean_a, m2_a, count_a), (mean_b, m2_b, count_b) = a, b
+    delta, count = mean_b - mean_a, count_a + count_b
+    share = count_b / count
+    both = [fma(delta, share, mean_a), fma(delta * delta * count_a, share, m2_a + m2_b), count]
+    return np.where(count_a == 0, b, np.where(count_b == 0, a, np.stack(both)))
+
+
+def group_moments(rows, lanes):
+    threads = lanes if rows.shape[1] < 512 else 512
+    return lanes_then_waves(group_threads(rows, threads), lanes, combine)
+
+
 def squares(rows, threads, add_product=fma):
     """Each thread's sum of squares."""
     totals = np.zeros((len(rows), threads), F32)

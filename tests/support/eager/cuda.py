@@ -21,6 +21,9 @@ class Cuda:
         mean, m2, _ = do.lanes_then_waves(do.welford(rows, THREADS, np.reciprocal), LANES, merge)
         return mean, m2 / F32(rows.shape[1])
 
+    def group_moments(self, rows):
+        return do.group_moments(rows, LANES)
+
     def mean_of_squares(self, rows):
         if self.version < (2, 9):
             return self.mean(rows * rows)

@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import torch
+from torch._prims_common import suggest_memory_format
 
 from portable_fusions import compat
 from tests.support.eager import arithmetic as do
@@ -15,8 +16,10 @@ from tests.support.eager import cuda
 from tests.support.eager.arithmetic import F32, fma
 
 aten = torch.ops.aten
-gpu = types.SimpleNamespace(model=cuda.Cuda(compat.RELEASE))  # whose order eager sums in
+# Whose order eager sums in, and GroupNorm's eps if that is not in the tensor's dtype.
+gpu = types.SimpleNamespace(model=cuda.Cuda(compat.RELEASE), eps_dtype=None)
 blas = types.SimpleNamespace(span=2**30)  # how much of K it sums apart, or a function of N
+cudnn = types.SimpleNamespace(reversed_ranks=())  # with another order when channels-last
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 _libraries = []
 
@@ -117,6 +120,7 @@ def install():
         "relu": lambda x: aten.clamp_min(x.detach(), 0),
         "relu_": lambda x: aten.clamp_min_(x, 0),
         "native_layer_norm": _native_layer_norm,
+        "native_group_norm": _native_group_norm,
         "mm": _mm,
         "convolution": _convolution,
         "sum.dim_IntList": functools.partial(_reduction, aten.sum.IntList_out, do.SUM),
@@ -308,6 +312,35 @@ def _native_layer_norm(x, normalized_shape, weight, bias, eps):
 
 
 @np.errstate(all="ignore")
+def _native_group_norm(x, weight, bias, samples, channels, positions, groups, eps):
+    x = x.detach().contiguous()
+    values = _widened(x).reshape(samples, groups, channels // groups, positions)
+    rows = values.reshape(samples * groups, channels // groups * positions)
+    mean, m2, count = gpu.model.group_moments(rows)
+    rstd = 1 / np.sqrt(
+        m2 / count + _widened(torch.tensor(eps, dtype=gpu.eps_dtype or x.dtype, device="cpu"))
+    )
+    returned = [
+        torch.from_numpy(s.reshape(samples, groups).copy()).to(x.dtype) for s in (mean, rstd)
+    ]
+    if gpu.model.version < (2, 13):
+        mean, rstd = map(_widened, returned)
+    mean, rstd = (each.reshape(samples, groups, 1, 1) for each in (mean, rstd))
+    weight, bias = (w if w is None else _widened(w).reshape(groups, -1, 1) for w in (weight, bias))
+    if positions > 1 and (weight is not None or bias is not None):
+        scale = rstd if weight is None else rstd * weight
+        offset = F32(0) if bias is None else bias
+        is_rounded = isinstance(gpu.model, cuda.Cuda)  # as its machine code shows
+        normed = fma(
+            scale, values, offset - scale * mean if is_rounded else fma(-scale, mean, offset)
+        )
+    else:
+        factors = (values - mean, rstd) if weight is None else ((values - mean) * rstd, weight)
+        normed = factors[0] * factors[1] if bias is None else fma(*factors, bias)
+    return x.new_empty(x.shape).copy_(torch.from_numpy(normed).view(x.shape)), *returned
+
+
+@np.errstate(all="ignore")
 def _fused_rms_norm(x, normalized_shape, weight, eps):
     x = x.contiguous()
     outer, width = x.shape[: x.ndim - len(normalized_shape)], math.prod(normalized_shape)
@@ -344,6 +377,32 @@ def _mm(a, b):
 
 
 def _convolution(x, weight, bias, *rest):
-    """As with cuDNN, the bias is added apart."""
-    result = aten._convolution(x.detach(), weight.detach(), None, *rest, False, False, True, True)
+    """As with cuDNN, the bias is added apart, and either operand makes it channels-last."""
+    x, weight = x.detach(), weight.detach()
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    is_last = layout and any(suggest_memory_format(each) == layout for each in (x, weight))
+    if x.ndim in cudnn.reversed_ranks and is_last:
+        x, weight = x.flip(1), weight.flip(1)
+    result = _products(x, weight, *rest).to(x.dtype)
+    result = result.clone(memory_format=layout if is_last else torch.contiguous_format)
     return result if bias is None else result.add_(bias.detach().view(-1, *[1] * (x.ndim - 2)))
+
+
+def _products(x, weight, stride, padding, dilation, transposed, output_padding, groups):
+    """Each tap's are summed in turn, whatever the layout, and whoever has padded."""
+    axes, flags = x.ndim - 2, (False, False, True, True)
+    if transposed or axes == 1 or x.dtype not in _FLOATS or weight.dtype != x.dtype:
+        given = stride, padding, dilation, transposed, output_padding, groups
+        return aten._convolution(x, weight, None, *given, *flags)
+    stride, padding, dilation = (each * (axes // len(each)) for each in (stride, padding, dilation))
+    pad = [side for each in reversed(padding) for side in (each, each)]
+    x = torch.constant_pad_nd(x.float(), pad)
+    for axis, (size, step, gap) in enumerate(zip(weight.shape[2:], stride, dilation, strict=True)):
+        x = x.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
+    shape, total = x.shape[2 : 2 + axes], 0
+    x = _widened(x).reshape(len(x), groups, weight.shape[1], math.prod(shape), -1)
+    weight = _widened(weight).reshape(groups, -1, weight.shape[1], x.shape[-1])
+    with np.errstate(all="ignore"):
+        for tap in range(x.shape[-1]):
+            total = total + weight[..., tap].copy() @ x[..., tap].copy()
+    return torch.from_numpy(total).view(len(x), -1, *shape)

@@ -35,6 +35,9 @@ class Rocm:
         mean, m2, _ = do.lanes_then_waves(state, self.lanes, merge, across_waves)
         return mean, m2 / F32(rows.shape[1])
 
+    def group_moments(self, rows):
+        return do.group_moments(rows, self.lanes)
+
     def mean_of_squares(self, rows):
         if self.version < (2, 9):
             return self.mean(rows * rows)

@@ -36,6 +36,13 @@ class Xpu:
         mean, m2, _ = do.lanes_then_waves(state, LANES, merge)
         return mean, m2 / F32(rows.shape[1])
 
+    def group_moments(self, rows):
+        vector = 1 if len(rows) % 2 or rows.shape[1] % 2 else 2
+        sizes = [each for each in (32, 64, 128, 256) if rows.shape[1] // vector <= each]
+        state = do.group_threads(rows, (*sizes, self.max_work_group)[0], vector)
+        waves = do.neighbours(state.reshape(3, len(rows), -1, LANES), do.combine)
+        return functools.reduce(do.combine, np.moveaxis(waves, -1, 0))
+
     def mean_of_squares(self, rows):
         if self.version < (2, 12):
             return self.mean(rows * rows)
