@@ -31,6 +31,9 @@ _NO_ROOM = (
 )
 
 
+_NO_CONTEXT = contextlib.nullcontext()
+
+
 class HostEvent:
     """An event on the host's clock, for devices that run each op before it returns."""
 
@@ -113,6 +116,10 @@ class Device:
         context = self._call("device", self.handle, default=contextlib.nullcontext())
         return context  # type: ignore[no-any-return]
 
+    def entered_if_needed(self) -> AbstractContextManager[Any]:
+        """The same but quicker, around code that does not choose a device itself."""
+        return _NO_CONTEXT if self.is_current() else self.entered()
+
     def current_stream(self) -> Any:
         """The device's current stream, or None if it has no streams."""
         return self._call("current_stream", self.handle)
@@ -124,7 +131,7 @@ class Device:
 
     def is_capturing(self) -> bool:
         """Whether this device's current stream is being captured into a graph."""
-        with self.entered():
+        with self.entered_if_needed():
             return bool(self._call("is_current_stream_capturing", default=False))
 
     def synchronize(self) -> None:

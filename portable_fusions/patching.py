@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.nn import Module
 
@@ -16,6 +16,7 @@ from portable_fusions.regions.forwards import (
     Group,
     all_patched,
     forward_of,
+    groups_in,
     patched_modules,
 )
 from portable_fusions.regions.pieces import EagerForward, RegionForward, Regions
@@ -25,26 +26,32 @@ from portable_fusions.runtime import obstacles
 Model = TypeVar("Model")
 
 
-def patch(model: Model, *, graphs: bool = False) -> Model:
+def patch(model: Model, *, graphs: bool = False, graph_bytes: int = replay.BUDGET) -> Model:
     """Fuse any module, or all the modules of a pipeline, in place, and return it.
 
     Outputs keep eager's bits. Its code is traced and kernels are verified on the first calls. Only
-    this instance changes, and :func:`unpatch` restores it. With ``graphs``, a language model's
-    decoding steps are captured, checked and replayed.
+    this instance changes, and :func:`unpatch` restores it. With ``graphs``, calls whose shapes
+    come again are captured, checked and replayed, and hold at most ``graph_bytes`` of memory.
     """
     if not isinstance(graphs, bool):
         raise TypeError(f"graphs must be True or False, not {graphs!r}")
+    if type(graph_bytes) is not int or graph_bytes < 0:
+        raise ValueError(f"graph_bytes must be a whole number of bytes, not {graph_bytes!r}")
     for root in finding.components_of(model).values():
         _patch_component(root, graphs)
-    forwards, name = [forward for _, forward in patched_modules(model)], type(model).__name__
-    if not forwards:
-        message = f"nothing to patch in {name}, which is left as it is: it has no Python to trace"
-    elif graphs and not any(isinstance(each, replay.DecoderForward) for each in forwards):
-        message = f"{name} is patched without graphs: it has no transformers decoder with a cache"
-    else:
-        return model
-    warnings.warn(f"portable_fusions: {message}", RuntimeWarning, stacklevel=2)
+    _replay_by(model, replay.Replays(graph_bytes) if graphs else None)
+    if not patched_modules(model):
+        message = f"nothing to patch in {type(model).__name__}, which is left as it is"
+        warnings.warn(f"portable_fusions: {message}: it has no Python to trace", RuntimeWarning, 2)
     return model
+
+
+def _replay_by(model: Any, replays: replay.Replays | None) -> None:
+    for group in (each for own in groups_in(model) for each in own.with_parts()):
+        if isinstance(group, Regions):
+            if group.replays:
+                group.replays.clear()
+            group.replays = replays
 
 
 def unpatch(model: Model) -> Model:

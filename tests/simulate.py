@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from portable_fusions import backends, device
+from portable_fusions.replay import traces
 from portable_fusions.verify import timing
 from tests.support import graphs, simulation
 
@@ -33,6 +34,7 @@ def main():
     patches.setattr(device, "GPU_TYPES", ())
     patches.setattr(backends, "_found", {device.of(torch.device("cpu")): simulation.registry()})
     patches.setattr(timing, "measure_speedup", lambda *contenders, **how: 2.0)
+    patches.setattr(traces, "measure_gain", lambda *contenders: 2.0)
     simulation.attach(patches)
     simulation.skip_probes(patches)
     graphs.attach(patches)

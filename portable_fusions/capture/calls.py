@@ -107,14 +107,14 @@ def makes_its_own_memory(node: Node) -> bool:
 def only_puts(node: Node) -> bool:
     """Whether all that it does is to put values into its first argument, by indices."""
     tensors = [tensor for each in node.all_input_nodes for tensor in tensors_of(each)]
-    is_put = _is_torchs(node) and name_of(node) in _PUTS and bool(node.args)
+    is_put = is_torchs(node) and name_of(node) in _PUTS and bool(node.args)
     return is_put and all(map(_is_plain, tensors))
 
 
 def kind_of(node: Node) -> Kind:
     if node.op in ("placeholder", "get_attr"):
         return Kind.READS
-    if not _is_torchs(node) or "out" in node.kwargs:
+    if not is_torchs(node) or "out" in node.kwargs:
         return Kind.UNKNOWN
     stem = node.args[1] if node.target is getattr else name_of(node).strip("_")
     operands = [tensor for each in node.all_input_nodes for tensor in tensors_of(each)]
@@ -179,7 +179,7 @@ def _is_float_argument(node: Any) -> bool:
     return bool(node.op == "placeholder" and is_scalar)
 
 
-def _is_torchs(node: Node) -> bool:
+def is_torchs(node: Node) -> bool:
     if node.op != "call_function":
         return node.op == "call_method"
     is_pythons = node.target is getattr or node.target in vars(operator).values()

@@ -50,13 +50,16 @@ class Compiled:
                 op="call_function", target=F.scaled_dot_product_attention
             ):
                 _drop_defaults(node)
-            self._module = GraphModule(module, self.graph)
+            self.module = GraphModule(module, self.graph)
             self._largest_unfused = _largest_chain(self.graph)
         except Exception as error:  # such as a size that depends on data
             raise Unsupported(
                 f"compiling failed ({type(error).__name__}: {first_line(error)})"
             ) from None
-        self._forward, self._runs = self._module.forward, 0
+        self.forward, self._runs = self.module.forward, 0
+        self.traced = module.graph
+        self.replays: Any = None
+        self._replayer: Any = None
         self._stretches = [node for node in self.graph.nodes if stretches.fused_of(node)]
         self.calls_fused = sum(len(node.meta["work"]) for node in self._stretches)
         self._products = [n.meta["products"] for n in self.graph.nodes if "products" in n.meta]
@@ -66,7 +69,18 @@ class Compiled:
 
     def run(self, *inputs: Any) -> Any:
         self._runs += 1
-        return self._forward(*inputs)
+        return (self._replayer or self.forward)(*inputs)
+
+    def replay_by(self, replays: Any, name: str) -> None:
+        """``replays(self, name)`` gives what runs in place of ``forward``. None undoes it."""
+        self.replays, self._replayer = replays, replays and replays(self, name)
+
+    @property
+    def calls_made(self) -> int:
+        """Those of the traced code that make a tensor."""
+        return sum(
+            n.op.startswith("call") and calls.returns_new_memory(n) for n in self.traced.nodes
+        )
 
     @property
     def has_stretches(self) -> bool:
@@ -77,6 +91,8 @@ class Compiled:
         sites = [node.meta["fused"] for node in self._stretches]
         outcome = Outcome.joined([each.outcome for each in (*sites, *self._products)])
         outcome.largest_unfused, runs = self._largest_unfused, max(1, self._runs)
+        if self._replayer and self._replayer.note:
+            outcome.unmatched[f"not replayed: {self._replayer.note}"] += 1
         for node in self.graph.nodes:
             for what, reason, size in _work(node):
                 outcome.work[what, reason] += size * runs
@@ -121,7 +137,7 @@ class Compiled:
                 values[node] = given[node.args[0]].item()
             else:
                 with mode:
-                    values[node] = getattr(torch.fx.Interpreter(self._module), node.op)(
+                    values[node] = getattr(torch.fx.Interpreter(self.module), node.op)(
                         node.target, args, kwargs
                     )
         return found

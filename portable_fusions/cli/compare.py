@@ -41,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", choices=DTYPES_BY_NAME, default="bfloat16", help="of the weights (bfloat16)")
     add("--mode", choices=modes.NAMES, help=f"for the patched model ({modes.VARIABLE}, or auto)")
+    add(
+        "--graphs", action="store_true", help="patch with graphs=True, which replays captured calls"
+    )
 
     add = parser.add_argument_group("diffusion models").add_argument
     add(
@@ -63,7 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens-in", type=whole_number(1), metavar="N", help="the longest prompt's (128; tiny: 8)"
     )
     add("--tokens-out", type=whole_number(1), metavar="N", help="to generate (64; tiny: 4)")
-    add("--graphs", action="store_true", help="patch with graphs=True, which replays decoding")
     add("--static", action="store_true", help="also run a static cache with torch.compile")
     add("--no-cudnn", action="store_true", help="keep attention off cuDNN, whose bits can vary")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import inspect
 import os
@@ -59,6 +60,7 @@ class Regions(Group):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.varying: frozenset[tuple[type, str]] = frozenset()
+        self.replays: Any = None  # with graphs
         self.breaks: dict[types.CodeType, dict[Place, Break]] = {}
         self.left: Counter[tuple[str, str | None]] = Counter()  # bytes, in calls that fell back
         self.inside = finding.Inside(self.instances)
@@ -66,7 +68,7 @@ class Regions(Group):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin: Any = super().__deepcopy__(memo)
-        twin.varying = self.varying
+        twin.varying, twin.replays = self.varying, copy.deepcopy(self.replays, memo)
         return twin
 
     def region(self, function: Any) -> Region:
@@ -117,6 +119,7 @@ class Regions(Group):
         if finding.has_code(module):
             part = self.part(finding.design_of(module), Regions, type(module).__name__)
             part.varying, part.breaks, part.inside = self.varying, self.breaks, self.inside
+            part.replays = self.replays
             if slots.install(module, RegionForward, part).skipped:
                 self.adopt_children(module)
         elif not isinstance(module, torch.jit.ScriptModule):
@@ -177,6 +180,8 @@ class Region:
         given, names = twins.among(args) if twins else (args, None)
         trace = self._tracer.find(function, given, kwargs)
         if trace and trace.is_trusted and (given is args or twins.has_checked(trace, names)):  # type: ignore[union-attr]
+            if trace.compiled.replays is not self._group.replays:  # type: ignore[union-attr]
+                trace.compiled.replay_by(self._group.replays, self._group.name)  # type: ignore[union-attr]
             if trace.race:
                 return self._payoff.raced(trace, start, given, args, kwargs)
             return trace.run(function, given, kwargs)
@@ -243,7 +248,7 @@ class Region:
     def _checked(self, trace: Any, args: Any, kwargs: Any, twins: Any = None) -> Any:
         if trace.fault:
             return self._run_in_parts(trace.fault, args, kwargs)
-        if not self._payoff.pays(trace, args, kwargs):
+        if not self._payoff.pays(trace, args, kwargs, is_replayed=bool(self._group.replays)):
             return self._function(*args, **kwargs)
         result = self._tracer.check(trace, self._function, args, kwargs, twins)
         self._group.has_fused |= trace.is_trusted

@@ -15,6 +15,7 @@ from portable_fusions.runtime.ledger import Outcome
 
 SCHEMA_VERSION = 1
 _MOST_LEFT = 5
+_WAITS = "The GPU waits for Python: try patch(model, graphs=True)."
 
 Work = Counter[tuple[str, str | None]]
 
@@ -33,6 +34,7 @@ class Report:
         lines = [data["verdict"]] if data["verdict"] else []
         if len(data["components"]) > 1:
             lines += [f"  {each['name']}: {each['verdict']}" for each in data["components"]]
+        lines += [_WAITS] * data["waits_for_host"]
         lines += ["Largest left to eager:"] * bool(data["left"])
         lines += [f"  {x['share']:>6.1%} {x['what']}: {x['reason']}" for x in data["left"]]
         lines.append(f"{data['fused']} fused calls, {data['eager']} eager")
@@ -61,7 +63,12 @@ def describe_rest(block: dict[str, Any]) -> list[str]:
 def report(model: Any = None) -> Report:
     """What has run inside a model since it was patched or, with no model, in this process."""
     if model is None:
-        nothing: dict[str, Any] = {"verdict": None, "status": None, "share": None}
+        nothing: dict[str, Any] = {
+            "verdict": None,
+            "status": None,
+            "share": None,
+            "waits_for_host": False,
+        }
         lists: dict[str, Any] = {"components": [], "left": [], "blocks": []}
         return Report({**_counts([costs.process]), **nothing, **lists})
     components = finding.components_of(model)
@@ -75,6 +82,10 @@ def report(model: Any = None) -> Report:
             **_counts([part.account for group in every for part in group.with_parts()]),
             **_verdict(every, whole),
             "components": [{"name": n, **_verdict(groups[n], work[n])} for n in components],
+            "waits_for_host": any(
+                isinstance(x, roots.Root) and not x.replays and x.pace.waits_for_host()
+                for x in every
+            ),
             "left": _left(whole),
             "blocks": _blocks(model, outcomes),
         }

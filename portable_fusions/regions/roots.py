@@ -12,6 +12,7 @@ from portable_fusions import backends, compat, device
 from portable_fusions.capture.tracing import given_to
 from portable_fusions.regions.forwards import Group, groups_in
 from portable_fusions.regions.pieces import RegionForward, Regions
+from portable_fusions.regions.waiting import Pace
 from portable_fusions.runtime import ledger, modes
 from portable_fusions.spec import FallbackError
 
@@ -24,6 +25,7 @@ class Root(Regions):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.is_owner = self.is_settled = self.has_warned = False
+        self.pace = Pace()
         self.members: list[Group] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -36,7 +38,10 @@ class RootForward(RegionForward):
     __slots__ = ()
 
     def run(self, module: torch.nn.Module, group: Any, args: Any, kwargs: Any) -> Any:
-        result = self.compute(module, group, args, kwargs)
+        if group.pace.is_due() and (where := _replaying_device(group, given_to(args, kwargs))):
+            result = group.pace.timed(where, lambda: self.compute(module, group, args, kwargs))
+        else:
+            result = self.compute(module, group, args, kwargs)
         if not group.is_settled and not compat.interception() and not ledger.is_suspended():
             _judge(module, group, given_to(args, kwargs))
         return result
@@ -45,6 +50,12 @@ class RootForward(RegionForward):
         if group.is_owner:
             return type(module).forward(module, *args, **kwargs)
         return super().run(module, group, args, kwargs)
+
+
+def _replaying_device(group: Root, given: list[Any]) -> device.Device | None:
+    """The device on which graphs could be replayed, if none are yet."""
+    found = () if group.replays or compat.interception() else device.of_tensors(given)
+    return next((each for each in found if each.has_graphs and not each.is_capturing()), None)
 
 
 def has_fused(group: Group) -> bool:

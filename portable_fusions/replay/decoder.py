@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,10 +23,8 @@ from portable_fusions.replay.steps import Inputs, Step
 from portable_fusions.replay.watch import Snapshot, is_hooked
 from portable_fusions.runtime import ledger, modes, obstacles
 from portable_fusions.runtime.ledger import Outcome
-from portable_fusions.spec import Decision, Unsupported, first_line
+from portable_fusions.spec import Decision, Unsupported
 from portable_fusions.verify import stock
-
-Result = TypeVar("Result")
 
 NAME = "a decoding step"
 MOST_CAPTURES, MOST_ROWS = 16, 128
@@ -122,10 +119,8 @@ def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> s
         return f"this torch has no graphs for {where.handle.type} devices"
     if where.is_capturing():
         return "another graph is being captured"
-    if compat.is_autocasting(where.handle.type):
-        return "autocast is on"
-    if compat.blas_tunes_itself():
-        return "TunableOp may choose other kernels than a capture holds"
+    if reason := pools.unsteady(where):
+        return reason
     if reason := stock.eager().foreign_override():
         return reason
     if module_state.has_global_forward_hooks():  # the watch sees the layers' own
@@ -202,9 +197,7 @@ def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
 def _bar_to_capture(epoch: _Epoch, where: Device) -> str | None:
     if len(epoch.captures) >= MOST_CAPTURES:
         return f"it has {MOST_CAPTURES} captures already"
-    if where.capture_stops_draws and threading.active_count() > 1:
-        return "a capture would break other threads' random draws: decode before they start"
-    return None
+    return pools.obstacle(where)
 
 
 def _uncaptured(step: Step, reason: str) -> Any:
@@ -240,9 +233,9 @@ def _capture(
     where = device.of(seen.step.hidden.device)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        made = _twice(where, Capture, pool, seen)
+        made = pools.twice(where, Capture, pool, seen)
     except Exception as error:  # it is someone else's code, on arguments that it never expected
-        epoch.captures[form] = why = _reason(error)
+        epoch.captures[form] = why = pools.reason_of(error)
         _count(Decision(None, why))
     else:
         taken = None if free is None else free - (where.free_memory() or 0)
@@ -252,22 +245,3 @@ def _capture(
         group.costs[len(seen.result)] = Cost(seconds, taken, for_kernels)
         group.outcome = Outcome.joined([Outcome(Counter([_REPLAY])), made.outcome])
         _count(_CAPTURED)
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Unsupported):
-        return str(error)
-    return f"capture failed ({type(error).__name__}: {first_line(error)})"
-
-
-def _twice(where: Device, make: Callable[..., Result], *arguments: Any) -> Result:
-    """A capture can fail by chance, as when the collector destroys some other graph meanwhile.
-
-    Nor can the allocator release what it has cached, to make room, while one lasts.
-    """
-    try:
-        return make(*arguments)
-    except RuntimeError as error:
-        if device.is_out_of_memory(error):
-            where.release_cached_memory()
-    return make(*arguments)

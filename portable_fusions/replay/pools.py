@@ -6,14 +6,17 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from portable_fusions import compat
 from portable_fusions.compat import locks
 from portable_fusions.compat.graphs import abandon
-from portable_fusions.device import Device
+from portable_fusions.device import Device, is_out_of_memory
+from portable_fusions.spec import Unsupported, first_line
 
+Result = TypeVar("Result")
 Work = Callable[[Callable[[], None]], Any]
 
 _pools: dict[Device, Pool] = {}
@@ -31,6 +34,7 @@ class Pool:
         self._where = where
         self._lock, self._this_thread = locks.new(), threading.local()
         self._last_stream: Any = None
+        self._last_handle: int | None = None
         self._stream: Any = None  # for capturing
         self._anchor: Any = None  # torch drops a pool with its last graph, so one is always kept
         self._spoilt: list[Any] = []  # torch's allocators can go on pointing at a failed graph
@@ -38,11 +42,13 @@ class Pool:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Capture and replay only in here. The work queues behind the last turn's."""
-        with self._lock, self._where.entered():
-            stream = self._where.current_stream()
-            if self._last_stream is not None and stream != self._last_stream:
-                stream.wait_stream(self._last_stream)
-            self._last_stream, self._this_thread.is_in_turn = stream, True
+        with self._lock, self._where.entered_if_needed():
+            if (handle := self._where.raw_stream()) != self._last_handle:
+                stream = self._where.current_stream()
+                if self._last_stream is not None:
+                    stream.wait_stream(self._last_stream)
+                self._last_stream, self._last_handle = stream, handle
+            self._this_thread.is_in_turn = True
             try:
                 yield
             finally:
@@ -94,3 +100,38 @@ class Pool:
         if self._anchor is not None:
             abandon(graph, self._where.handle, pool)
             self._start_afresh()  # the random generator draws again once a capture has ended well
+
+
+def unsteady(where: Device) -> str | None:
+    """Why a graph could not stand for later calls."""
+    if compat.is_autocasting(where.handle.type):
+        return "autocast is on"
+    if compat.blas_tunes_itself():
+        return "TunableOp may choose other kernels than a capture holds"
+    return None
+
+
+def obstacle(where: Device) -> str | None:
+    """Why nothing may be captured at the moment."""
+    if where.capture_stops_draws and threading.active_count() > 1:
+        return "a capture would break other threads' random draws: warm up before they start"
+    return unsteady(where)
+
+
+def reason_of(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"capture failed ({type(error).__name__}: {first_line(error)})"
+
+
+def twice(where: Device, make: Callable[..., Result], *arguments: Any) -> Result:
+    """A capture can fail by chance, as when the collector destroys some other graph meanwhile.
+
+    Nor can the allocator release what it has cached, to make room, while one lasts.
+    """
+    try:
+        return make(*arguments)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            where.release_cached_memory()
+    return make(*arguments)

@@ -209,7 +209,7 @@ def test_compare_is_seeded_and_says_when_nothing_is_fused(run):
 
 
 def test_compare_fails_when_outputs_differ(run, monkeypatch):
-    def spoil(model):
+    def spoil(model, graphs):
         model.proj_out.register_forward_hook(lambda _, args, output: output * 1.01)
         return model
 

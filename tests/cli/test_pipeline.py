@@ -52,7 +52,7 @@ def test_a_unets_pipeline(name, dtype, run):
 
 
 def test_another_image_fails_and_is_saved(run, monkeypatch, tmp_path):
-    def spoil(whole):
+    def spoil(whole, graphs):
         whole.vae.decoder.conv_out.bias = torch.nn.Parameter(whole.vae.decoder.conv_out.bias + 0.5)
         return whole
 

@@ -165,13 +165,11 @@ def test_an_error_in_the_arguments_is_the_models_own(warm):
     assert warm.check(steps=1) == {REPLAYED: 1}
 
 
-def test_patch_says_when_graphs_cannot_apply():
+def test_graphs_is_true_or_false():
     norm = transformers.models.llama.modeling_llama.LlamaRMSNorm(64)
     with pytest.raises(TypeError, match="graphs must be True or False"):
         pf.patch(norm, graphs="yes")
     assert "forward" not in vars(norm)
-    with pytest.warns(RuntimeWarning, match="patched without graphs"):
-        pf.patch(norm, graphs=True)
 
 
 @pytest.mark.thorough

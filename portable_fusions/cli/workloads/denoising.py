@@ -12,7 +12,7 @@ from rich.console import Console
 
 from portable_fusions import report
 from portable_fusions.cli import common, display
-from portable_fusions.cli.workloads import cold, pipeline, race, timing
+from portable_fusions.cli.workloads import cold, families, pipeline, race, timing
 from portable_fusions.cli.workloads.workload import Job, Workload
 from portable_fusions.device import Device
 from portable_fusions.runtime import modes
@@ -35,7 +35,7 @@ _CONTENDERS = ("eager", "patched", "inductor")
 def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> dict[str, Any]:
     options = {
         key: getattr(arguments, key)
-        for key in ("dtype", "seed", "blocks", "size", "frames", "lora")
+        for key in ("dtype", "seed", "blocks", "size", "frames", "lora", "graphs")
     }
     job, steps = Job(name, str(where), **options), arguments.steps or 4
     labels = _CONTENDERS if arguments.inductor else _CONTENDERS[:2]
@@ -57,7 +57,12 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
         def attempt(label: str, is_first: bool) -> Any:
             return work.denoise(models[label], 1 if is_first else steps)
 
-        runs = race.run(where, labels, arguments.rounds, "denoising", attempt, torch.Tensor.cpu)
+        # Convolutions are checked, and graphs captured, once their shapes come again.
+        settles = job.graphs or work.family is families.UNET
+        warm_ups = ["patched"] * -(-4 // steps) * settles
+        runs = race.run(
+            where, labels, arguments.rounds, "denoising", attempt, torch.Tensor.cpu, warm_ups
+        )
         counts = report(models["patched"]).to_dict()
         results = {label: _summary(each, runs["eager"][-1], steps) for label, each in runs.items()}
         for label, result in results.items():
@@ -79,6 +84,7 @@ def run(arguments: argparse.Namespace, name: str, where: Device, mode: str) -> d
         "steps": steps,
         "cold": arguments.cold,
         "lora": job.lora,
+        "graphs": job.graphs,
         "images": images,
         "identical": identical and (images is None or images["identical"]),
         "finite": finite,

@@ -24,7 +24,7 @@ from portable_fusions.regions.forwards import patched_modules
 from portable_fusions.runtime import modes
 from portable_fusions.verify import bits
 
-OPTIONS = ("batches", "tokens_in", "tokens_out", "no_cudnn", "graphs", "static")
+OPTIONS = ("batches", "tokens_in", "tokens_out", "no_cudnn", "static")
 _CONTENDERS = ("eager", "patched", "static")
 NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

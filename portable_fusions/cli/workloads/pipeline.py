@@ -49,13 +49,13 @@ def run(job: Job, work: Workload, patched: Any, steps: int, arguments: Any) -> d
     pipelines = {"eager": eager, "patched": copy.copy(eager)}
     for name, module in components_of(eager).items():
         setattr(pipelines["patched"], name, patched if module is work.model else race.twin(module))
-    before = report(patch(pipelines["patched"])).to_dict()["fused"]
+    before = report(patch(pipelines["patched"], graphs=job.graphs)).to_dict()["fused"]
 
     def attempt(label: str, is_first: bool = False) -> Any:
         return pipelines[label](**options, generator=torch.Generator().manual_seed(job.seed)).images
 
     # A convolution is checked when its shape comes again, and a new trace's first run is eager's.
-    warm_ups = ["patched"] * 2
+    warm_ups = ["patched"] * (2 + 2 * job.graphs)
     runs = race.run(work.device, [*pipelines], arguments.rounds, "drawing", attempt, _png, warm_ups)
     first = runs["eager"][0].result
     images = {

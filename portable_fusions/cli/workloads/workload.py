@@ -26,6 +26,7 @@ class Job:
     size: int | None = None
     frames: int | None = None
     lora: int | None = None
+    graphs: bool = False
 
 
 class Workload:
@@ -51,7 +52,7 @@ class Workload:
         )
         sample = sampler(self.device, dtype, job.seed)
         self.noise, self.conditions = family.inputs(self.model.config, sample, shape)
-        self._last_time = family.last_time
+        self._graphs, self._last_time = job.graphs, family.last_time
 
     def contender(self, label: str) -> Any:
         """The model itself for ``eager``. The others are twins that share every weight with it."""
@@ -59,7 +60,7 @@ class Workload:
             return self.model
         twin = race.twin(self.model)
         if label == "patched":
-            return patch(twin)
+            return patch(twin, graphs=self._graphs)
         structure = Structure(twin)
         for block in structure.blocks.intersection(
             structure.regions()

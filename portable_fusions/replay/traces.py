@@ -1,0 +1,216 @@
+"""Replays any region's trace from a graph, once a layer meets a shape again.
+
+The trace's guards still run on each call, so they alone notice that a model has changed. A graph
+is found by the addresses of the weights that it reads, and so is never stale.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from portable_fusions import compat, costs, device
+from portable_fusions.compat import aten
+from portable_fusions.device import Device
+from portable_fusions.replay import pools, purity
+from portable_fusions.replay.buffers import Buffers
+from portable_fusions.runtime import ledger, modes, obstacles
+from portable_fusions.spec import Decision, Unsupported
+from portable_fusions.verify import bits, stock
+
+BUDGET = 2**30  # bytes
+_GRAPH_BYTES = 2**18  # what the driver holds for one, roughly
+_CALLS = 3  # of one layer before a capture. Its plans have settled by then
+_CALLS_WITHOUT_WEIGHTS = 256  # which is more than a model has layers
+_MOST_FORMS, _MOST_ALIKE, _MOST_LAYERS = 128, 8, 1024
+_LEAST_GAIN = 1.05
+_REPLAYED = Decision("graph_replay", "identical to the uncaptured call on this device")
+
+_address, _tick = torch.Tensor.data_ptr, itertools.count().__next__
+
+
+class _Form:
+    """One trace's calls that differ only in their data and in the addresses of their weights.
+
+    ``layers`` has a graph for each set of those addresses, or else the calls that it has had.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor], wanted: int) -> None:
+        self.fits, self.wanted, self.used = compat.likeness(*tensors), wanted, 0
+        self.layers: dict[tuple[int, ...], Any] = {}
+        self.buffers: Buffers | None = None
+        self.size, self.is_refused = 0, False
+
+    def drop(self) -> None:
+        """It must then come more often, or a small budget would capture all the time."""
+        self.layers, self.buffers, self.size, self.wanted = {}, None, 0, 4 * self.wanted
+
+
+class Replays:
+    """One model's graphs. They hold at most ``budget`` bytes, and the least recent go first."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._forms: weakref.WeakSet[_Form] = weakref.WeakSet()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Replays:
+        return Replays(self.budget)
+
+    def __call__(self, compiled: Any, name: str) -> Replayer:
+        return Replayer(self, compiled, name)
+
+    def grant(self, form: _Form, size: int, where: Device) -> None:
+        if form.size + size > self.budget:
+            raise Unsupported(f"it needs more than the {self.budget:,} bytes of graph_bytes")
+        self._forms.add(form)
+        form.size += size
+        others = sorted((x for x in self._forms if x.size and x is not form), key=lambda x: -x.used)
+        while form.size + sum(each.size for each in others) > self.budget:
+            where.record_event().synchronize()  # a replay may still be reading them
+            others.pop().drop()
+
+    def clear(self) -> None:
+        for form in [*self._forms]:
+            form.drop()
+
+
+class Replayer:
+    """Stands for one compiled graph's ``run``. ``note`` is why a call of it was not replayed."""
+
+    def __init__(self, replays: Replays, compiled: Any, name: str) -> None:
+        self._replays, self._name, self._run = replays, name, compiled.forward
+        self._traced = compiled.module, compiled.traced
+        self._entry = ledger.entry(name, _REPLAYED)
+        self._forms: dict[Hashable, list[_Form]] = {}
+        self._where: Device | None = None
+        self._is_pure = self._is_refused = False
+        self.note: str | None = None
+
+    def _sort(self, inputs: Sequence[Any]) -> Device | None:
+        """By how each input reaches a graph. Dynamo passes a float that changes as a tensor."""
+        names = [node.name for node in self._traced[1].find_nodes(op="placeholder")]
+        tensors = {i: each for i, each in enumerate(inputs) if isinstance(each, torch.Tensor)}
+        self._floats = [
+            i for i, x in tensors.items() if (x.is_cpu, x.ndim, x.dtype) == (True, 0, torch.float64)
+        ]
+        self._numbers = [i for i in range(len(inputs)) if i not in tensors]
+        self._tensors = [i for i in tensors if i not in self._floats]
+        self._weights = [
+            i for i in self._tensors if "_parameters_" in names[i] or "_buffers_" in names[i]
+        ]
+        self._copied = [i for i in self._tensors if i not in self._weights]
+        places = device.of_tensors(tensors[i] for i in self._tensors)
+        is_plain = not obstacles.in_arguments([*tensors.values()])
+        if (
+            len(places) != 1
+            or not is_plain
+            or any(type(inputs[i]) is not int for i in self._numbers)
+        ):
+            self._is_refused, self.note = True, "its inputs are not plain tensors on one device"
+        elif not (where := places.pop()).has_graphs:
+            self._is_refused, self.note = (
+                True,
+                f"this torch has no graphs for {where.handle.type} devices",
+            )
+        else:
+            self._where = where
+        return self._where
+
+    def __call__(self, *inputs: Any) -> Any:
+        where = None if self._is_refused else self._where or self._sort(inputs)
+        form = where and self._form(inputs)
+        if where is None or not form or form.is_refused:
+            return self._run(*inputs)
+        layer, pool = tuple([_address(inputs[i]) for i in self._weights]), pools.pool_of(where)
+        if type(calls := form.layers.get(layer, 0)) is int and calls + 1 < form.wanted:
+            if len(form.layers) >= _MOST_LAYERS:
+                form.drop()
+            form.layers[layer] = calls + 1
+            return self._run(*inputs)
+        if pool.is_in_turn() or where.is_capturing():
+            return self._run(*inputs)
+        with pool.turn():
+            graph, buffers, form.used = form.layers.get(layer, 0), form.buffers, _tick()
+            if buffers and type(graph) is not int:
+                ledger.count(self._entry)
+                return buffers.around(graph.replay, inputs)
+            results = self._run(*inputs)
+            self._capture(form, layer, inputs, results, where)
+            return results
+
+    def _form(self, inputs: Sequence[Any]) -> _Form | None:
+        key = (
+            *[inputs[i] for i in self._numbers],
+            *[repr(inputs[i].item()) for i in self._floats],
+            *[(inputs[i].shape, _address(inputs[i]) & 15) for i in self._copied],
+            *(obstacles.era, modes.current(), compat.blas_settings(), compat.fp32_precision()),
+            compat.blas_tunes_itself(),
+            *(torch.get_default_dtype(), torch.is_inference_mode_enabled()),
+            repr(aten.backend_settings()),
+        )
+        tensors, alike = [inputs[i] for i in self._tensors], self._forms.get(key, [])
+        for form in alike:
+            if form.fits(*tensors):
+                return form
+        if len(alike) >= _MOST_ALIKE:
+            return None
+        if len(self._forms) >= _MOST_FORMS:
+            self._forms = {k: v for k, v in [*self._forms.items()] if any(x.size for x in v)}
+        form = _Form(tensors, _CALLS if self._weights else _CALLS_WITHOUT_WEIGHTS)
+        self._forms[key] = [*alike, form]
+        return form
+
+    def _capture(self, form: _Form, layer: Any, inputs: Any, results: Any, where: Device) -> None:
+        if reason := pools.obstacle(where) or stock.eager().foreign_override():
+            form.layers[layer], self.note = 0, reason
+            return
+        with costs.spent("checks", f"a graph of {self._name}") as verdict, ledger.suspended():
+            try:
+                if not self._is_pure:
+                    purity.require(*self._traced, inputs)
+                    self._is_pure = True
+                form.layers[layer] = self._captured(form, inputs, results, where)
+                verdict.append(_REPLAYED.reason)
+            except Exception as error:  # it is someone else's kernels, in a capture
+                form.drop()
+                form.is_refused = not device.is_out_of_memory(error)
+                self._is_refused = form.is_refused and not self._is_pure
+                self.note = pools.reason_of(error)
+                verdict.append(self.note)
+
+    def _captured(self, form: _Form, inputs: Any, results: Any, where: Device) -> Any:
+        buffers = form.buffers or Buffers(inputs, self._copied, results, where.handle)
+        self._replays.grant(form, _GRAPH_BYTES + buffers.size * (not form.buffers), where)
+        pool = pools.pool_of(where)
+        [graph] = pools.twice(where, pool.capture, lambda cut: buffers.work(self._run, inputs))
+        for ours, its in zip(buffers.around(graph.replay, inputs), results, strict=True):
+            if torch.is_tensor(its) and not bits.are_identical(ours, its):
+                raise Unsupported("a replay gave other bits than the uncaptured call")
+        if not form.buffers:
+            gain = measure_gain(
+                where, lambda: self._run(*inputs), lambda: buffers.around(graph.replay, inputs)
+            )
+            if gain < _LEAST_GAIN:
+                raise Unsupported("a replay is no faster, since the device is its limit")
+        form.buffers = buffers
+        return graph
+
+
+def measure_gain(
+    where: Device, uncaptured: Callable[[], Any], replayed: Callable[[], Any]
+) -> float:
+    """By the wall clock, on a few calls in a row."""
+    seconds = []
+    for work in (uncaptured, replayed) * 2:
+        where.record_event().synchronize()
+        start = time.perf_counter()
+        for _ in range(4):
+            work()
+        where.record_event().synchronize()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds[0::2]) / min(seconds[1::2])
