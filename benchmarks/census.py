@@ -1,0 +1,197 @@
+"""Times the zoo's models eager, patched and under Inductor: ``python -m benchmarks.census OUT``.
+
+Each model has a process and empty caches of its own. They are built and compiled side by side,
+and then timed one at a time, with the contenders taking turns.
+"""
+
+import argparse
+import json
+import os
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import portable_fusions as pf
+from benchmarks.zoo import ZOO, Builder
+from portable_fusions.cli import common
+from portable_fusions.cli.workloads import timing
+from portable_fusions.device import Device
+from portable_fusions.verify import bits
+
+# Inductor does not finish these within the limit.
+BEYOND_INDUCTOR = "qwen3.5-9b", "granite4-h-micro", "vae-wan"
+NOT_BY_DEFAULT = ("bert-sentence",)
+FIRST_CALL_SECONDS = 120
+_CONVOLUTIONAL = re.compile("Res(net|idual)Block")
+
+Run = Callable[[], torch.Tensor]
+
+
+def compile_blocks(model: Any) -> None:
+    """Each repeated block, as diffusers advises, or the whole model if it has none."""
+    modules = [*model.modules()]
+    lists = [each for each in modules if isinstance(each, torch.nn.ModuleList) and len(each) > 1]
+    blocks = [block for each in lists for block in each if next(block.children(), None) is not None]
+    if any(_CONVOLUTIONAL.search(type(each).__name__) for each in modules):
+        pattern = f"{_CONVOLUTIONAL.pattern}|BasicTransformerBlock"
+        blocks = [each for each in modules if re.search(pattern, type(each).__name__)]
+    inner = {each for block in blocks for each in block.modules() if each is not block}
+    torch._dynamo.config.recompile_limit = 64
+    for block in [each for each in blocks if each not in inner] or [model]:
+        block.compile(dynamic=False)
+
+
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    "patched": pf.patch,
+    "inductor": compile_blocks,
+    "graphs": lambda model: pf.patch(model, graphs=True),
+    "reduce-overhead": lambda model: model.compile(mode="reduce-overhead"),
+}
+
+
+def wall_ms(where: Device, run: Run) -> float:
+    timing.wall_seconds(where, run)
+    seconds = [timing.wall_seconds(where, run)[0]]
+    while sum(seconds) < 0.1:
+        seconds.append(timing.wall_seconds(where, run)[0])
+    return statistics.mean(seconds) * 1e3
+
+
+def kernel_ms(where: Device, run: Run) -> float:
+    """The sum of the kernels' times, which a noisy host does not move."""
+    activities = torch.profiler.supported_activities()
+    on_device = activities - {torch.profiler.ProfilerActivity.CPU}
+    with torch.profiler.profile(activities=on_device or activities, acc_events=True) as profile:
+        timing.wall_seconds(where, run)
+    kernels = (each for each in profile.key_averages() if each.device_type.name != "CPU")
+    return sum(each.self_device_time_total for each in kernels if not each.is_user_annotation) / 1e3
+
+
+def peak_bytes(where: Device, run: Run) -> int | None:
+    """Above what is held before the call."""
+    where.reset_peak_memory()
+    before = where.peak_memory()
+    run()
+    return before and (where.peak_memory() or 0) - before
+
+
+def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> dict[str, Any]:
+    """``NAME:float16`` chooses another dtype."""
+    where, (name, _, dtype) = common.choose_device(options.device), name.partition(":")
+
+    def build() -> Any:
+        chosen = getattr(torch, dtype or "bfloat16")
+        return ZOO[name](Builder(str(where), chosen, tiny=options.tiny))
+
+    eager, run = build()
+    runs, expected = {"eager": run}, run()
+    found: dict[str, Any] = {"eager": {"finite": bool(expected.isfinite().all())}}
+    for label in options.contenders:
+        if label == "inductor" and name in BEYOND_INDUCTOR:
+            continue
+        model, run = build()
+        for own, shared in zip(model.parameters(), eager.parameters(), strict=True):
+            own.data = shared.data
+        where.release_cached_memory()
+        signal.alarm(FIRST_CALL_SECONDS)
+        try:
+            CONTENDERS[label](model)
+            differing = max(bits.count_differences(run(), expected) for _ in range(5))
+            runs[label], found[label] = run, {"differing_share": differing / expected.numel()}
+        except (Exception, KeyboardInterrupt) as error:
+            print(f"{name}, {label}: {error!r:.300}", file=sys.stderr)
+        signal.alarm(0)
+        where.release_cached_memory()
+    wait()
+    timed = runs | {"control": runs["eager"]}  # which shows the wall clock's noise
+    rounds = [{label: wall_ms(where, run) for label, run in timed.items()} for _ in range(3)]
+    for label in timed:
+        found.setdefault(label, {})["wall_ms"] = statistics.median(each[label] for each in rounds)
+    for label, run in runs.items():
+        found[label] |= {"peak_bytes": peak_bytes(where, run), "kernel_ms": kernel_ms(where, run)}
+    return found | {"versions": common.versions(), "device": common.describe_device(where)}
+
+
+def work(options: argparse.Namespace) -> None:
+    channel, sys.stdout = sys.stdout, sys.stderr
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def wait() -> None:
+        print("ready", file=channel, flush=True)
+        sys.stdin.readline()
+
+    with torch.no_grad():
+        print(json.dumps(measure(options.worker, options, wait)), file=channel, flush=True)
+
+
+def lead(options: argparse.Namespace, caches: str) -> None:
+    names = options.models or [each for each in ZOO if each not in NOT_BY_DEFAULT]
+    record: dict[str, Any] = {"status": "failed", "commit": options.commit, "models": {}}
+    batches, ended = -(-len(names) // options.at_once), []
+
+    def start(name: str) -> subprocess.Popen[str]:
+        variables = {
+            f"{each}_CACHE_DIR": tempfile.mkdtemp(dir=caches)
+            for each in ("TRITON", "TORCHINDUCTOR")
+        }
+        variables |= {"TORCHINDUCTOR_COMPILE_THREADS": "2", "OMP_NUM_THREADS": "1"}
+        command = sys.executable, "-m", "benchmarks.census", *sys.argv[1:], f"--worker={name}"
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, env=os.environ | variables, **pipes)
+
+    for first in range(batches):
+        workers: Any = {name: start(name) for name in names[first::batches]}
+        for name in [name for name, each in workers.items() if each.stdout.readline()]:
+            print(file=workers[name].stdin, flush=True)
+            if line := workers[name].stdout.readline():
+                found = json.loads(line)
+                record |= {key: found.pop(key) for key in ("versions", "device")}
+                record["models"][name] = found
+            workers[name].kill()
+            ended.append(workers[name])
+            rows = [record["models"].get(each, {}) for each in names]
+            exact = [x for x in options.contenders if x in ("patched", "graphs")]
+            is_exact = all(
+                row.get(x, {}).get("differing_share") == 0 for row in rows for x in exact
+            )
+            record["status"] = "passed" if is_exact else "failed"
+            options.out.write_text(json.dumps(record, indent=1) + "\n")
+    for each in ended:
+        each.wait()
+    sys.exit(record["status"] != "passed")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.census", description=__doc__)
+    parser.add_argument("out", type=Path, help="the JSON record to write")
+    parser.add_argument("--models", nargs="+", metavar="NAME[:DTYPE]", help="of the zoo (all)")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=["patched", "inductor"]
+    )
+    parser.add_argument("--at-once", type=int, default=12, help="models on the GPU together (12)")
+    parser.add_argument("--device", help="the first GPU by default")
+    parser.add_argument(
+        "--tiny", action="store_true", help="at a size for a CPU, to try the script"
+    )
+    parser.add_argument("--commit", help="to name in the record")
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := {each.partition(":")[0] for each in options.models or ()} - ZOO.keys():
+        parser.error(f"no such model: {min(unknown)}; valid models: {', '.join(ZOO)}")
+    if options.worker:
+        work(options)
+    else:
+        with tempfile.TemporaryDirectory() as caches:
+            lead(options, caches)
+
+
+if __name__ == "__main__":
+    main()
