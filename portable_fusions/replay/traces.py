@@ -28,10 +28,23 @@ _GRAPH_BYTES = 2**18  # what the driver holds for one, roughly
 _CALLS = 3  # of one layer before a capture. Its plans have settled by then
 _CALLS_WITHOUT_WEIGHTS = 256  # which is more than a model has layers
 _MOST_FORMS, _MOST_ALIKE, _MOST_LAYERS = 128, 8, 1024
-_LEAST_GAIN = 1.05
+_LEAST_GAIN, _LONGEST_PAUSE = 1.05, 31
+_FINDING_SECONDS = 30e-6  # a graph, and taking a turn
 _REPLAYED = Decision("graph_replay", "identical to the uncaptured call on this device")
 
 _address, _tick = torch.Tensor.data_ptr, itertools.count().__next__
+
+
+def _settings() -> tuple[Any, ...]:
+    """What decides a graph's kernels, and that no guard covers."""
+    blas = compat.blas_settings(), compat.fp32_precision(), compat.blas_tunes_itself()
+    return (
+        obstacles.era,
+        modes.current(),
+        blas,
+        aten.backend_settings(),
+        torch.is_inference_mode_enabled(),
+    )
 
 
 class _Form:
@@ -40,7 +53,8 @@ class _Form:
     ``layers`` has a graph for each set of those addresses, or else the calls that it has had.
     """
 
-    def __init__(self, tensors: list[torch.Tensor], wanted: int) -> None:
+    def __init__(self, tensors: list[torch.Tensor], settings: Any, wanted: int) -> None:
+        self.settings = settings
         self.fits, self.wanted, self.used = compat.likeness(*tensors), wanted, 0
         self.layers: dict[tuple[int, ...], Any] = {}
         self.buffers: Buffers | None = None
@@ -89,6 +103,9 @@ class Replayer:
         self._forms: dict[Hashable, list[_Form]] = {}
         self._where: Device | None = None
         self._is_pure = self._is_refused = False
+        self._in_vain = self._pause = (
+            0  # calls in a row with no graph to hope for, and to pass over
+        )
         self.note: str | None = None
 
     def _sort(self, inputs: Sequence[Any]) -> Device | None:
@@ -122,10 +139,16 @@ class Replayer:
         return self._where
 
     def __call__(self, *inputs: Any) -> Any:
-        where = None if self._is_refused else self._where or self._sort(inputs)
-        form = where and self._form(inputs)
-        if where is None or not form or form.is_refused:
+        self._pause -= 1
+        where = None if self._is_refused or self._pause >= 0 else self._where or self._sort(inputs)
+        if where is None:
             return self._run(*inputs)
+        form = self._form(inputs)
+        if not form or form.is_refused:  # looking for a form takes time too
+            self._in_vain += 1
+            self._pause = min(self._in_vain - _MOST_ALIKE, _LONGEST_PAUSE)
+            return self._run(*inputs)
+        self._in_vain = 0
         layer, pool = tuple([_address(inputs[i]) for i in self._weights]), pools.pool_of(where)
         if type(calls := form.layers.get(layer, 0)) is int and calls + 1 < form.wanted:
             if len(form.layers) >= _MOST_LAYERS:
@@ -148,20 +171,18 @@ class Replayer:
             *[inputs[i] for i in self._numbers],
             *[repr(inputs[i].item()) for i in self._floats],
             *[(inputs[i].shape, _address(inputs[i]) & 15) for i in self._copied],
-            *(obstacles.era, modes.current(), compat.blas_settings(), compat.fp32_precision()),
-            compat.blas_tunes_itself(),
-            *(torch.get_default_dtype(), torch.is_inference_mode_enabled()),
-            repr(aten.backend_settings()),
         )
+        settings = _settings()
         tensors, alike = [inputs[i] for i in self._tensors], self._forms.get(key, [])
         for form in alike:
-            if form.fits(*tensors):
+            if form.settings == settings and form.fits(*tensors):
                 return form
+        alike = [each for each in alike if each.settings[0] is obstacles.era]
         if len(alike) >= _MOST_ALIKE:
             return None
         if len(self._forms) >= _MOST_FORMS:
             self._forms = {k: v for k, v in [*self._forms.items()] if any(x.size for x in v)}
-        form = _Form(tensors, _CALLS if self._weights else _CALLS_WITHOUT_WEIGHTS)
+        form = _Form(tensors, settings, _CALLS if self._weights else _CALLS_WITHOUT_WEIGHTS)
         self._forms[key] = [*alike, form]
         return form
 
@@ -196,7 +217,7 @@ class Replayer:
                 where, lambda: self._run(*inputs), lambda: buffers.around(graph.replay, inputs)
             )
             if gain < _LEAST_GAIN:
-                raise Unsupported("a replay is no faster, since the device is its limit")
+                raise Unsupported("a replay is no faster")
         form.buffers = buffers
         return graph
 
@@ -212,5 +233,5 @@ def measure_gain(
         for _ in range(4):
             work()
         where.record_event().synchronize()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds[0::2]) / min(seconds[1::2])
+        seconds.append((time.perf_counter() - start) / 4)
+    return min(seconds[0::2]) / (min(seconds[1::2]) + _FINDING_SECONDS)

@@ -117,6 +117,8 @@ def test_memory_is_flat_while_decoding_and_returns_after_unpatch(warm):
         gc.collect()
         return torch.get_device_module(warm.device).memory_allocated()
 
+    for _ in range(3):  # in which prefill is captured
+        warm.check(steps=1)
     before = allocated()
     assert warm.check(steps=100) == {REPLAYED: 100}
     assert allocated() == before
