@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from portable_fusions import backends, device
-from portable_fusions.compat import namespaces, present_value, traced_value
+from portable_fusions.compat import is_polynomial, namespaces, present_value, traced_value
 from portable_fusions.compiler.lowering import LOWERINGS, PRODUCTS
 from portable_fusions.runtime import opening
 from portable_fusions.spec import PLAIN
@@ -165,6 +165,20 @@ def has_open_index(node: Node) -> bool:
     parts = index if type(index) is tuple else [index]
     is_open = any(isinstance(traced_value(each), torch.SymInt) for each in parts)
     return is_open and _is_basic(index) and isinstance(traced_value(node.args[0]), torch.Tensor)
+
+
+def follow_lengths(nodes: list[Node]) -> bool:
+    """Whether some of their sizes are symbols, and all are polynomials of those."""
+    numbers: list[Any] = []
+    for node in nodes:
+        value = traced_value(node)
+        numbers += value if isinstance(value, tuple | list) else [value]
+        numbers += [
+            n for t in tensors_of(node) for n in (*t.shape, *t.stride(), t.storage_offset())
+        ]
+    symbols = [each for each in numbers if isinstance(each, torch.SymInt | torch.SymBool)]
+    wraps = any(name_of(node) == "roll" for node in nodes)
+    return bool(symbols) and not wraps and all(map(is_polynomial, symbols))
 
 
 def is_double(node: Node) -> bool:

@@ -18,7 +18,7 @@ from portable_fusions.capture import calls
 from portable_fusions.capture.calls import Kind
 from portable_fusions.compat import aten, traced_value
 from portable_fusions.compiler import primitives
-from portable_fusions.runtime.fused import AroundProducts, Fused
+from portable_fusions.runtime.fused import AroundProducts, Fused, OfLengths
 
 _MOST_WAITING = 256  # calls, which keeps the time linear
 _MOST_HELD = 8  # results of eager calls, which waiting keeps alive
@@ -286,8 +286,9 @@ class _Gatherer:
         parts = {node: _parts(graph, copies[node], traced_value(node)) for node in results}
         graph.output(tuple(each for node in results for each in parts[node] or [copies[node]]))
         names = {calls.name_of(node).strip("_") for node in members if node not in self._views}
-        if (code := _spelled(graph)) not in self._known:
-            kind = AroundProducts if any(map(calls.is_product, members)) else Fused
+        kind: Any = OfLengths if calls.follow_lengths([*tensors, *others, *members]) else Fused
+        kind = AroundProducts if any(map(calls.is_product, members)) else kind
+        if (code := (kind, _spelled(graph))) not in self._known:
             self._known[code] = kind(None, GraphModule({}, graph).forward, names)
         fused = self._known[code].at_another_site()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import operator
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -87,7 +88,8 @@ class Watch:
         self._versions: list[int] = []
         self._writes: object = None  # when those were last found to be the present ones
         self._entries: dict[int, dict[Any, Any]] = {}  # what was read from each of those
-        self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self._attributes: set[tuple[int, str]] = set()
+        self._owners, self._names, self._values = list[Any](), list[str](), list[Any]()  # of those
 
     def holds(self) -> bool:
         writes = namespaces.writes()
@@ -101,12 +103,9 @@ class Watch:
             self._versions = versions
         self._writes = writes
         try:
-            for owner, name, was in self._attributes.values():
-                if getattr(owner, name) is not was:
-                    return False
+            return all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
         except ValueError:  # a closure's variable has been deleted
             return False
-        return True
 
     def read(self, namespace: dict[Any, Any], key: Any) -> Any:
         """An entry, or ``ABSENT``."""
@@ -121,7 +120,11 @@ class Watch:
     def attribute(self, owner: Any, name: str) -> Any:
         """For one that no dict holds, such as a function's ``__code__``."""
         value = getattr(owner, name)
-        self._attributes.setdefault((id(owner), name), (owner, name, value))
+        if (id(owner), name) not in self._attributes:
+            self._attributes.add((id(owner), name))
+            self._owners.append(owner)
+            self._names.append(name)
+            self._values.append(value)
         return value
 
     def members(self, owner: Any, name: str) -> list[Any]:

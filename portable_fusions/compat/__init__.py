@@ -191,6 +191,11 @@ def traced_value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
 
 
+def is_polynomial(symbol: Any) -> bool:
+    """Of the trace's own symbols: with no rounding, remainder or comparison in it."""
+    return isinstance(symbol, torch.SymInt) and bool(symbol.node.expr.is_polynomial())
+
+
 def present_value(number: Any) -> Any:
     """A traced number as it is in this call, or 1 if torch does not say. This adds no guard."""
     is_traced = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)

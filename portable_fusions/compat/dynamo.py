@@ -39,6 +39,11 @@ _SETTINGS = {
     "force_nn_module_property_static_shapes": False,
     "record_runtime_overhead": False,
 }
+# Dynamo's own readers of a symbolic size switch its frame hook off and on again, slowly.
+_READERS = {
+    f"call_{name}": getattr(torch.Tensor, name) for name in ("size", "stride", "storage_offset")
+}
+_UTILS = types.SimpleNamespace(**vars(utils) | _READERS)
 _serial = itertools.count()
 # A child would inherit the lock inside a guard, or Dynamo's own, from a thread that it lacks.
 _checking = locks.awaited_by_fork(threading.RLock())
@@ -94,7 +99,8 @@ class Translation:
                 symbolic_convert.TensorifyState.clear()
         # The guards hold the scope where the collector cannot see it.
         graphs = [each for each in scope if each.startswith("__compiled_fn")]
-        bare = {name: eval_frame.innermost_fn(scope.pop(name)) for name in graphs}
+        bare: Any = {name: eval_frame.innermost_fn(scope.pop(name)) for name in graphs}
+        bare |= {name: _UTILS for name, value in scope.items() if value is utils}
         self.run = types.FunctionType(bytecode, scope | bare)
         self._manager = manager.guard_manager  # which owns the root
         self._check, self._departed = self._manager.root.check, manager.departed
@@ -135,6 +141,8 @@ def _thread_prepared() -> Iterator[None]:
 
 def _is_needed(guard: Any) -> bool:
     """Each costs every call. Eager runs the graph, so autograd's state is its concern."""
+    if guard.name.endswith("_hooks_with_kwargs"):  # of hooks, whose absence is guarded
+        return False
     if guard.name.endswith(("_backward_hooks", "_backward_pre_hooks")):
         return torch.is_grad_enabled()
     return bool(guard.inner_create_fn().__name__ != "AUTOGRAD_SAVED_TENSORS_HOOKS")

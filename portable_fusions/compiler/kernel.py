@@ -67,6 +67,10 @@ class Kernel:
     def uses(self) -> list[Use]:
         return uses_in(self.body.nodes)
 
+    @functools.cached_property
+    def accesses(self) -> list[Access]:
+        return [*(x.access for x in self.body.stores), *(x.place for x in self.body.loads)]
+
     def launch(self, binding: Binding | None = None) -> Launch:
         binding = binding or Binding(self.body.rows)
         values = [(each.kind, each.value(binding)) for each in self.parameters]

@@ -14,7 +14,7 @@ import torch
 
 from portable_fusions import compat
 from portable_fusions.compat import aten
-from portable_fusions.runtime import obstacles, planning, varying
+from portable_fusions.runtime import lengths, obstacles, planning, varying
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.runtime.planning import Request
 from portable_fusions.runtime.plans import Plan
@@ -22,6 +22,7 @@ from portable_fusions.spec import PLAIN, Tensors, Unsupported
 
 # A forgotten plan costs a millisecond or two to make again, and never a compile or a check.
 _MOST_SHAPES, _MOST_PLANS_PER_SHAPE = 512, 16
+_MOST_LATEST = 16
 _MOST_NUMBERS = 12  # of `others`, each with a plan of its own for one layout
 _MOST_ODD_WIDTHS = 4  # of the reductions in traced code, where a width may be a length
 _MOST_NEWCOMERS = 32  # shapes that each came once
@@ -89,7 +90,7 @@ class Fused:
         self.outcome = Outcome()  # of the latest plan
         self.__name__ = self.__qualname__ = name or "fused"
         self._kept: dict[Hashable, tuple[_Kept, ...]] = {}
-        self._latest: tuple[Any, ...] = (None,) * 5  # of a plan for aligned tensors
+        self._latest: tuple[Any, ...] = ()  # plans for aligned tensors, which layers take in turn
         self._odd_widths: set[int] = set()
         self._newcomers = _Newcomers()
 
@@ -98,18 +99,19 @@ class Fused:
         return obstacles.era, _grad_mode(), _inference_mode(), _default_dtype()
 
     def __call__(self, tensors: Tensors, others: tuple[Any, ...] = ()) -> Any:
-        context, its_others, numbers, fits, run = self._latest
-        # As text, since 1 == 1.0 and 0.0 == -0.0.
-        has_numbers = others is its_others or repr(others) == numbers
-        if has_numbers and context == self.context() and fits(*tensors):
-            addresses = [*map(_address, tensors)]
-            if math.gcd(16, *addresses) == 16:
-                return run(tensors, addresses)
+        now, text = self.context(), None
+        for context, its_others, numbers, fits, run in self._latest:
+            # As text, since 1 == 1.0 and 0.0 == -0.0.
+            has_numbers = others is its_others or (text := text or repr(others)) == numbers
+            if has_numbers and context == now and fits(*tensors):
+                addresses = [*map(_address, tensors)]
+                if math.gcd(16, *addresses) == 16:
+                    return run(tensors, addresses)
         plan = self.plan(tensors, others)
         return plan.run(tensors, [] if plan.is_eager else [*map(_address, tensors)])
 
     def at_another_site(self) -> Fused:
-        """One that shares these plans, and keeps its own latest."""
+        """One that shares these plans, and keeps its own latest ones."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
@@ -148,7 +150,8 @@ class Fused:
                 return self.request(tensors, others).eager(planning.CHANGING)
         plan = self._plan_for(shape, alike, tensors, others, varies=False)
         if plan.is_final and (kept := alike.get(numbers)) and not any(kept.offsets):
-            self._latest = context, others, numbers, kept.fits, plan.run
+            latest = context, others, numbers, kept.fits, plan.run
+            self._latest = latest, *self._latest[: _MOST_LATEST - 1]
         return plan
 
     def _plan_for(
@@ -191,13 +194,34 @@ class Fused:
 
     def new_plan(self, request: Request) -> Plan:
         plan, self.outcome = planning.plan(request)
-        return plan
+        return plan._replace(recipe=None)
 
     def expect(self, tensors: Tensors, others: tuple[Any, ...]) -> None:
         """Start compiling what a call like this one would need. The tensors' data is not used."""
         request = self.request(tensors, others)
         with contextlib.suppress(Unsupported):
             self.outcome = planning.outcome_of(request.stages(request.program()))
+
+
+class OfLengths(Fused):
+    """For a function whose sizes, strides and offsets are polynomials of those of its arguments."""
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        self._lengths = lengths.Lengths()
+
+    def new_plan(self, request: Request) -> Plan:
+        if compat.may_be_autocasting() or any(x.is_neg() or x.is_conj() for x in request.tensors):
+            return super().new_plan(request)
+        kind, sizes = lengths.split(request.tensors, request.others)
+        kind = kind, self.context(), request.varies
+        if recipe := self._lengths.find(kind, sizes):
+            plan, self.outcome = planning.follow(request, recipe)
+            return plan
+        plan, self.outcome = planning.plan(request)
+        if plan.recipe and plan.is_final and not request.where.is_capturing():
+            self._lengths.add(kind, sizes, plan.recipe)
+        return plan._replace(recipe=None)
 
 
 class AroundProducts(Fused):

@@ -21,6 +21,7 @@ from portable_fusions.device import Device
 from portable_fusions.kernels import threads
 from portable_fusions.runtime import ledger, plans, recording, varying
 from portable_fusions.runtime.ledger import Outcome
+from portable_fusions.runtime.lengths import Recipe
 from portable_fusions.runtime.plans import Plan, Script
 from portable_fusions.runtime.rewriting import Rewriter
 from portable_fusions.spec import Decision, Tensors, Unsupported, first_line
@@ -152,6 +153,13 @@ def plan(request: Request) -> tuple[Plan, Outcome]:
         threads.finish()
 
 
+def follow(request: Request, recipe: Recipe) -> tuple[Plan, Outcome]:
+    """Its kernels are verified already."""
+    program, groups, (decision, outcome) = recipe
+    launches = tuple(job.launch for job in jobs_of(groups))
+    return Plan(decision, _run(request, program, groups, decision), True, launches), outcome
+
+
 class _Planner:
     def __init__(self, request: Request) -> None:
         self._request, self._where = request, request.where
@@ -194,9 +202,13 @@ class _Planner:
             self._compared += self._check_live(stages)
         decision = _decision(jobs, reasons)
         launches = tuple(job.launch for job in jobs)
-        return Plan(
-            decision, self._run(stages, decision), is_final, launches, self._compared
-        ), outcome
+        run = _run(request, self._program, stages, decision, self._refusals)
+        plan = Plan(decision, run, is_final, launches, self._compared)
+        groups = [each for each in stages if isinstance(each, Group)]
+        is_plain = all(job.kernels and not job.kernels[0].body.is_tiled for job in jobs)
+        if is_plain and len(groups) == len(stages) and not request.varies:
+            plan = plan._replace(recipe=Recipe(self._program, groups, (decision, outcome)))
+        return plan, outcome
 
     def _admitted(self, stage: Group | Left) -> Group | Left:
         try:
@@ -209,35 +221,6 @@ class _Planner:
             self._refusals.append(refusal.with_traceback(None))
             return Left(stage.steps, str(refusal))
         return stage
-
-    def _run(self, stages: list[Group | Left], decision: Decision) -> plans.Run:
-        request, program = self._request, self._program
-        script = Script(self._where, program.inputs, request.others if request.varies else None)
-        for written in program.written_inputs:
-            others = [each for each in range(program.inputs) if each != written]
-            spans = [layout.extent(t.shape, t.stride()) * t.element_size() for t in request.tensors]
-            tests = (
-                f"{-spans[each]} < a{each} - a{written} < {spans[written]} and "
-                f"{script.name(layout.overlap)}(t{written}, t{each})"
-                for each in others
-            )
-            eager = script.name(request.eager(_OVERLAPS).run)
-            script.say(f"if {' or '.join(tests) or False}:")
-            script.say(f"    return {eager}(tensors, addresses, others)")
-        if stages:
-            script.on_its_device()
-        if jobs := jobs_of(stages):
-            for refusal in self._refusals:
-                fallback = functools.partial(
-                    ledger.record, request.title, Decision(None, str(refusal))
-                )
-                script.say(f"{script.name(fallback)}()")
-            names = [job.name for job in jobs]
-            entries = [ledger.entry(each, Decision(each, decision.reason)) for each in names]
-            entries = [ledger.entry(request.name, decision)] if request.name else entries
-            script.say(f"{script.name(ledger.count)}({', '.join(map(script.name, entries))})")
-        plans.write(script, program, stages)
-        return script.function()
 
     def _check_live(self, stages: list[Group | Left]) -> int:
         """The whole plan against the function itself, the first time that its kernels serve it.
@@ -280,6 +263,39 @@ class _Planner:
         if [each.stride() for each in ours] != [each.stride() for each in expected]:
             raise gate.KernelFault("would return other strides than eager")
         return gate.compare(zip(ours, expected, strict=True), "live outputs")
+
+
+def _run(
+    request: Request,
+    program: Program,
+    stages: Sequence[Group | Left],
+    decision: Decision,
+    refusals: Sequence[Unsupported] = (),
+) -> plans.Run:
+    script = Script(request.where, program.inputs, request.others if request.varies else None)
+    for written in program.written_inputs:
+        others = [each for each in range(program.inputs) if each != written]
+        spans = [layout.extent(t.shape, t.stride()) * t.element_size() for t in request.tensors]
+        tests = (
+            f"{-spans[each]} < a{each} - a{written} < {spans[written]} and "
+            f"{script.name(layout.overlap)}(t{written}, t{each})"
+            for each in others
+        )
+        eager = script.name(request.eager(_OVERLAPS).run)
+        script.say(f"if {' or '.join(tests) or False}:")
+        script.say(f"    return {eager}(tensors, addresses, others)")
+    if stages:
+        script.on_its_device()
+    if jobs := jobs_of(stages):
+        for refusal in refusals:
+            fallback = functools.partial(ledger.record, request.title, Decision(None, str(refusal)))
+            script.say(f"{script.name(fallback)}()")
+        names = [job.name for job in jobs]
+        entries = [ledger.entry(each, Decision(each, decision.reason)) for each in names]
+        entries = [ledger.entry(request.name, decision)] if request.name else entries
+        script.say(f"{script.name(ledger.count)}({', '.join(map(script.name, entries))})")
+    plans.write(script, program, stages)
+    return script.function()
 
 
 def _axes(strides: Sequence[int]) -> tuple[int, ...]:

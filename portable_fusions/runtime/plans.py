@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     compared: int = 0
     is_eager: bool = False  # and so needs no addresses
     awaited: int | None = None  # an input: once that comes again, there may be a better plan
+    recipe: Any = None  # from which those for other lengths can be made
 
 
 def _plain(whole: Ref, where: torch.device) -> Callable[[], torch.Tensor]:

@@ -170,6 +170,7 @@ def test_lengths_compile_a_few_kernels_and_keep_a_bounded_number_of_plans(
         return torch.cat([rows, -rows], -1), F.silu(x.T.contiguous()) * 2
 
     monkeypatch.setattr(plans, "_MOST_SHAPES", 8)
+    monkeypatch.setattr(plans, "_MOST_NEWCOMERS", 300)
     fast, weight, kept = pf.fuse(function), randn(16), []
     monkeypatch.setattr(plans._Kept, "__del__", lambda _: kept.append(-1), raising=False)
     with pf.mode("auto", strict=True), calls() as made:
