@@ -4,6 +4,7 @@ The names below are the whole public interface; the submodules are internal.
 """
 
 from portable_fusions.capture.fusing import fuse
+from portable_fusions.comparing import compare
 from portable_fusions.ops import (
     explain,
     gated_residual,
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Decision",
     "FallbackError",
+    "compare",
     "explain",
     "fuse",
     "gated_residual",

@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0, 1 for a failed check, or 2 for bad usage."""
+    argv = sys.argv[1:] if argv is None else argv
     try:
         arguments = _parser().parse_args(argv)
         if arguments.command is None:
@@ -51,7 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = COMMANDS[arguments.command]
         result = command.run(arguments)
     except UsageError as error:
-        print("portable-fusions:", *str(error).split(), file=sys.stderr)
+        message = " ".join(str(error).split())
+        print("portable-fusions:", message, file=sys.stderr)
+        if "--json" in argv:
+            named = argv[0] if argv[0] in COMMANDS else None
+            head = {"schema_version": SCHEMA_VERSION, "command": named, "versions": versions()}
+            print(json.dumps(head | {"status": "error", "error": message}, indent=2))
         return 2
     document = {
         "schema_version": SCHEMA_VERSION,

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("ops", nargs="*", metavar="OP", help="the ops to time (default: all)")
     add("--tokens", type=whole_number(1), default=4608, help="rows (4608)")
     add("--width", type=whole_number(2, 2), default=3072, help="the model's width (3072)")
-    add("--dtype", choices=DTYPES_BY_NAME, default="bfloat16", help="of the operands (bfloat16)")
+    common.add_dtype(parser, "of the operands")
     add("--rounds", type=whole_number(1), default=15, help="timed rounds (15)")
     add("--no-peers", action="store_true", help="leave out Inductor and Liger-Kernel")
     add = parser.add_argument_group("linear_swiglu and its kin").add_argument

@@ -36,6 +36,17 @@ def whole_number(least: int, step: int = 1, bits: int = 31) -> Callable[[str], i
     return parse
 
 
+def add_dtype(parser: argparse.ArgumentParser, of: str) -> None:
+    short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+    parser.add_argument(
+        "--dtype",
+        type=lambda name: short.get(name, name),
+        choices=DTYPES_BY_NAME,
+        default="bfloat16",
+        help=f"{of}; or {', '.join(short)} (bfloat16)",
+    )
+
+
 @contextlib.contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     """Turn running out of memory into bad usage."""

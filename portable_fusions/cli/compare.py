@@ -9,14 +9,14 @@ from rich.console import Console
 
 from portable_fusions.cli import common, display
 from portable_fusions.cli.common import DTYPES_BY_NAME, UsageError, whole_number
-from portable_fusions.cli.workloads import denoising, generation, loading
+from portable_fusions.cli.workloads import calling, denoising, generation, loading
 from portable_fusions.cli.workloads.families import FRAMES_PER_LATENT, PIXELS_PER_TOKEN
 from portable_fusions.cli.workloads.presets import ALL_PRESETS
 from portable_fusions.regions.reporting import describe_chains, describe_rest
 from portable_fusions.runtime import modes
 
 DEFAULT_DEVICE = "default: the first GPU, or the CPU if there is none"
-_KINDS = {"diffusion": denoising, "language": generation}
+_KINDS = {"diffusion": denoising, "language": generation, "other": calling}
 
 
 def _frame_count(text: str) -> int:
@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--seed", type=whole_number(0, bits=63), default=0, help="for weights, noise and prompt (0)"
     )
-    add("--dtype", choices=DTYPES_BY_NAME, default="bfloat16", help="of the weights (bfloat16)")
+    common.add_dtype(parser, "of the weights")
+    add("--strict", action="store_true", help="fail if nothing was fused")
     add("--mode", choices=modes.NAMES, help=f"for the patched model ({modes.VARIABLE}, or auto)")
     add(
         "--graphs", action="store_true", help="patch with graphs=True, which replays captured calls"
@@ -80,22 +81,26 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         for k, each in _KINDS.items()
     }
     # A checkpoint that cannot be read is taken for what the options say, and loading tells why.
-    is_meant_as_one = given["language"] and name not in ALL_PRESETS
-    kind = "language" if is_meant_as_one or loading.is_language_model(name) else "diffusion"
+    kind = loading.kind_of(name) or ("language" if given["language"] else "diffusion")
     for other, options in given.items():
         if other != kind and options:
             flag = options[0].replace("_", "-")
             raise UsageError(f"--{flag} is for {other} models, and {name!r} is not one")
     mode = arguments.mode or modes.current().name
     result = _KINDS[kind].run(arguments, name, where, mode)
+    has_fused = result["report"]["fused"] > 0
+    if not has_fused:  # both ran the same code
+        for each in (result, result.get("images") or {}, *result.get("batches", ())):
+            each.update({key: None for key in each if key.endswith("speedup")})
+    passes = result["identical"] and result["finite"] and (has_fused or not arguments.strict)
     return {
-        "status": "passed" if result["identical"] and result["finite"] else "failed",
+        "status": "passed" if passes else "failed",
         "model": name,
         "kind": kind,
         "random_weights": name in ALL_PRESETS,
         "device": common.describe_device(where),
         "mode": mode,
-        **{key: getattr(arguments, key) for key in ("dtype", "blocks", "seed")},
+        **{key: getattr(arguments, key) for key in ("dtype", "blocks", "seed", "strict")},
         **result,
     }
 
@@ -131,10 +136,14 @@ def _verdict(document: dict[str, Any]) -> str:
         if not all(batch[label]["repeatable"] for batch in batches):
             advice = "" if document["no_cudnn"] else " cuDNN's attention can: try --no-cudnn."
             return f"FAILED: {whose} output varies from run to run.{advice}"
+    if not document.get("repeatable", True) and not document["identical"]:
+        return "FAILED: eager's own output varies from run to run."
     if not document["identical"]:
         return "FAILED: the outputs differ."
     if not document["finite"]:
         return "FAILED: eager's own output is not finite, so equal hashes prove little."
+    if not counts["fused"] and document["strict"]:
+        return f"FAILED, by --strict. {counts['verdict']}"
     if not counts["fused"]:
         return "Identical, but nothing was fused: both ran the original code. The table says why."
     doing = ""

@@ -6,6 +6,7 @@ import argparse
 import itertools
 from typing import Any
 
+import torch
 from rich.console import Console
 
 from portable_fusions import backends
@@ -31,6 +32,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "mode": modes.current().name,
         "no_triton_because": backends.triton_problem(),
+        "cpu_build": not (
+            torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None)
+        ),
         "ipex": ipex.describe(),
         "plugins": [
             {"name": each.name, "package": each.package, "problem": each.problem}
@@ -61,6 +65,8 @@ def _capabilities(where: Device) -> dict[str, Any]:
 def show(document: dict[str, Any], console: Console) -> None:
     console.print(display.versions_line(document))
     console.print(f"Mode: {document['mode']}")
+    if document["cpu_build"]:
+        console.print("This torch is built without CUDA, ROCm and XPU: install your GPU vendor's.")
     if document["no_triton_because"]:
         console.print(document["no_triton_because"])
     if found := document["ipex"]:
@@ -71,6 +77,9 @@ def show(document: dict[str, Any], console: Console) -> None:
         console.print(f"Backend {plugin['name']} of {plugin['package']}: {state}")
     for entry in document["devices"]:
         console.print(f"\n{display.device_line(entry)}", style="bold")
+        if entry["no_kernels_because"]:
+            console.print(f"Every op runs eager: {entry['no_kernels_because']}.")
+            continue
         rows = []
         for (op, kernel, reason), same in itertools.groupby(
             entry["ops"], lambda row: (row["op"], row["kernel"], row["reason"])

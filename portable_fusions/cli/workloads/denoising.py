@@ -123,9 +123,9 @@ def show(document: dict[str, Any], console: Console) -> None:
         console.print(f"{label:10}{', '.join(_facts(run, cold=document['cold']))}")
         console.print(f"{'':10}SHA-256 {run['sha256']}{varies}", soft_wrap=True)
     if images := document["images"]:
+        speed = f": {images['speedup']:.3f}x eager's speed" if images["speedup"] else ""
         console.print(
-            f"\nThe whole pipeline on {images['prompt']!r}: {images['speedup']:.3f}x eager's "
-            f"speed, with {images['fused']} fused calls"
+            f"\nThe whole pipeline on {images['prompt']!r}{speed}, {images['fused']} fused calls"
         )
         for label in _CONTENDERS[:2]:
             file = f" of {images[label]['file']!r}" if images[label]["file"] else ""

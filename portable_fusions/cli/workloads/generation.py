@@ -217,7 +217,8 @@ def show(document: dict[str, Any], console: Console) -> None:
     if document["weights_ms"]:
         console.print(f"Streaming the weights takes {document['weights_ms']:.2f} ms per token")
     for batch in document["batches"]:
-        title = "\nBatch {batch}: prefill {prefill_speedup:.3f}x"
+        title = "\nBatch {batch}"
+        title += ": prefill {prefill_speedup:.3f}x" if batch["prefill_speedup"] else ""
         title += ", decoding {decode_speedup:.3f}x" if batch["decode_speedup"] else ""
         console.print(title.format(**batch), style="bold")
         if cost := batch["capture"]:

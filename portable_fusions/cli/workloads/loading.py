@@ -19,6 +19,7 @@ from portable_fusions.cli.workloads.presets import ALL_PRESETS, LANGUAGE_PRESETS
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.spec import first_line
 
+_DENOISERS = "transformer", "unet", None  # their folders in a pipeline's repository, or a bare one
 _KLEIN_NEEDS = 10 * 2**30  # bytes in a 16-bit dtype: 7.8 GB of weights, and the activations
 
 
@@ -28,7 +29,7 @@ def default_preset(where: Device, dtype: torch.dtype) -> str:
 
 
 def _unknown(name: str, why: str = "unknown model") -> UsageError:
-    valid = f"{', '.join(ALL_PRESETS)}, or the folder or hub id of a checkpoint of those families"
+    valid = f"{', '.join(ALL_PRESETS)}, or the folder or hub id of a checkpoint"
     return UsageError(f"{why} {name!r}; valid models: {valid}")
 
 
@@ -39,13 +40,68 @@ def check_name(name: str) -> None:
         raise _unknown(name)
 
 
-def is_language_model(name: str) -> bool:
+def kind_of(name: str) -> str | None:
+    """``language``, ``diffusion`` or ``other``. None for a checkpoint whose config is not found."""
     if name in ALL_PRESETS:
-        return name in LANGUAGE_PRESETS
+        return "language" if name in LANGUAGE_PRESETS else "diffusion"
+    config = _transformers_config(name)
+    if "model_type" in config:
+        [kind, *_] = config.get("architectures") or ["ForCausalLM"]
+        causal = imported(
+            "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "transformers.models.auto.modeling_auto"
+        )
+        has_a_decoder = config["model_type"] in causal and not config.get("is_encoder_decoder")
+        endings = "ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * has_a_decoder
+        return "language" if str(kind).endswith(endings) else "other"
+    kinds = [_diffusers_class(name, subfolder) for subfolder in _DENOISERS]
+    if FAMILIES.keys() & kinds:
+        return "diffusion"
+    return "other" if any(kinds) or _is_pipeline(name) else None
+
+
+def _transformers_config(name: str) -> dict[str, Any]:
     with contextlib.suppress(UsageError, OSError, TypeError, ValueError):
-        config, _ = imported("PretrainedConfig", "transformers").get_config_dict(name)
-        return "model_type" in config
-    return False
+        return dict(imported("PretrainedConfig", "transformers").get_config_dict(name)[0])
+    return {}
+
+
+def _diffusers_class(
+    name: str, subfolder: str | None, reader: str = FLUX2.class_name
+) -> str | None:
+    with contextlib.suppress(UsageError, OSError, TypeError, ValueError, LookupError):
+        return str(imported(reader).load_config(name, subfolder=subfolder)["_class_name"])
+    return None
+
+
+def _is_pipeline(name: str) -> bool:
+    return bool(_diffusers_class(name, None, "DiffusionPipeline"))
+
+
+def load_as_named(name: str, dtype: torch.dtype) -> Any:
+    """A model or a pipeline, of the class that its own config names."""
+    options: dict[str, Any] = {"torch_dtype": dtype}
+    if architectures := _transformers_config(name).get("architectures"):
+        package, kind, options = "transformers", str(architectures[0]), {"dtype": dtype}
+    else:
+        package, kind = "diffusers", _diffusers_class(name, None) or "DiffusionPipeline"
+    if not hasattr(imported(kind, package), "from_pretrained"):
+        raise _unknown(name, f"{kind} is no model in")
+    return _pretrained(imported(kind, package), name, **options)
+
+
+def _pretrained(kind: Any, name: str, **options: Any) -> Any:
+    is_whole = kind.__name__ == "DiffusionPipeline"
+    try:
+        loaded = kind.from_pretrained(
+            name, **options, **{} if is_whole else {"output_loading_info": True}
+        )
+    except Exception as error:  # each format of weights has errors of its own
+        if is_out_of_memory(error):
+            raise
+        raise _unknown(name, f"{first_line(error)} Cannot load") from error
+    if not is_whole and loaded[1]["missing_keys"]:
+        raise _incomplete(name, sorted(loaded[1]["missing_keys"]))
+    return loaded if is_whole else loaded[0]
 
 
 def imported(name: str, package: str = "diffusers") -> Any:
@@ -92,16 +148,7 @@ def build_language_model(
         config = configs.for_model(preset.model_type, **copy.deepcopy(preset.config) | changes)
         model = _skeleton(lambda: models.from_config(config, dtype=dtype))
     else:
-        try:
-            model, found = models.from_pretrained(
-                name, dtype=dtype, output_loading_info=True, trust_remote_code=False
-            )
-        except Exception as error:  # each format of weights has errors of its own
-            if is_out_of_memory(error):
-                raise
-            raise _unknown(name, f"{first_line(error)} Cannot load") from error
-        if found["missing_keys"]:
-            raise _incomplete(name, sorted(found["missing_keys"]))
+        model = _pretrained(models, name, dtype=dtype, trust_remote_code=False)
     if blocks:
         _keep_layers(model, blocks)
     if preset:
@@ -173,7 +220,7 @@ def _fill(model: Any, where: Device, dtype: torch.dtype, seed: int) -> None:
 
 def _load(name: str, dtype: torch.dtype) -> Any:
     errors = []
-    for subfolder in ("transformer", "unet", None):  # a pipeline's repository, or a bare model's
+    for subfolder in _DENOISERS:
         try:
             config = imported(FLUX2.class_name).load_config(name, subfolder=subfolder)
             kind = config.get("_class_name") if isinstance(config, dict) else None
