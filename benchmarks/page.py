@@ -1,15 +1,23 @@
-"""Redraws the tables and the chart of docs/performance.md from the records. Needs matplotlib."""
+"""Redraws the chart and the tables of figures from the records. Needs matplotlib."""
 
 import itertools
 import json
 import re
+import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "performance.md"
+PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
 KLEIN = ("flux2-klein-4b-1024", "flux2-klein-4b-512")
-OTHERS = ("flux2-dev", "flux1-dev", "sd3.5-large", "qwen-image", "wan2.1-14b")
+KINDS = {
+    "VAEs": "vae-",
+    "UNets": "-unet",
+    "Diffusion transformers": "flux|image$|wan2|ltx|sana|hidream|cogvideo",
+    "Language models": "qwen3|gpt|gemma|deepseek|granite",
+    "Encoders": "",
+}
 LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b", "qwen2-0.5b")
 DECODERS = ("llama3-8b", "qwen3-0.6b")
 CONTENDERS = ("eager", "patched", "inductor")
@@ -52,24 +60,76 @@ def klein_table() -> str:
     return table([*headers, "Other kernels, ms", "Peak memory, MiB", "Cold first call, s"], rows)
 
 
-def others_table() -> str:
-    rows = []
-    for run in map(record, OTHERS):
-        chains = (", ".join(block["largest_unfused"]) for block in run["report"]["blocks"])
-        rows.append(
-            [
-                f"`{run['model']}`",
-                f"{run['eager']['step_ms']:.1f}",
-                *(
-                    f"{speedup(run, label):.2f} ({run[label]['differing_share']:.0%})"
-                    for label in CONTENDERS[1:]
-                ),
-                " / ".join(f"{run[label]['other_kernel_ms']:.1f}" for label in CONTENDERS),
-                "; ".join(f"`{chain}`" for chain in dict.fromkeys(chains) if chain),
-            ]
+def census() -> dict[str, dict[str, Any]]:
+    """Its models by kind. Within one, those that gain most come first."""
+    models, found = record("census")["models"], {kind: {} for kind in KINDS}
+    for name in sorted(models, key=lambda name: -gain(models[name], "patched", "kernel_ms")):
+        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))
+        found[kind][name] = models[name]
+    return found
+
+
+def gain(model: dict[str, Any], label: str, key: str) -> float:
+    return model["eager"][key] / model[label][key]
+
+
+def mean_gains(models: Iterable[dict[str, Any]]) -> list[str]:
+    """Over those that Inductor compiles."""
+    both = [each for each in models if "inductor" in each]
+    return [
+        f"{statistics.geometric_mean(gain(each, label, key) for each in both):.2f}"
+        for key in ("kernel_ms", "wall_ms")
+        for label in CONTENDERS[1:]
+    ]
+
+
+GAINS = [
+    f"{clock}: {who}" for clock in ("Kernel time", "Wall clock") for who in ("patched", "Inductor")
+]
+
+
+def census_table() -> str:
+    def cells(model: dict[str, Any]) -> list[str]:
+        gains = (
+            f"{gain(model, label, key):.2f}" if label in model else ""
+            for key in ("kernel_ms", "wall_ms")
+            for label in CONTENDERS[1:]
         )
-    headers = ["Preset", "Eager, ms", "Patched", "Inductor", "Other kernels, ms"]
-    return table([*headers, "Largest chain left, by kind of block"], rows)
+        shares = (f"{model[x]['differing_share']:.0%}" for x in CONTENDERS[1:] if x in model)
+        return [
+            f"{model['eager']['wall_ms']:.1f}",
+            *gains,
+            " / ".join(shares),
+            f"{1 / gain(model, 'patched', 'peak_bytes'):.2f}",
+        ]
+
+    rows = [
+        [f"`{name}`", *cells(each)] for models in census().values() for name, each in models.items()
+    ]
+    return table(["Model", "Eager, ms", *GAINS, "Outputs that differ", "Peak memory"], rows)
+
+
+def summary_table() -> str:
+    kinds = {
+        kind: [each for name, each in models.items() if not name.endswith("-encode")]
+        for kind, models in census().items()
+    }
+    kinds["**All**"] = [each for models in kinds.values() for each in models]
+    rows = [
+        [kind, str(sum("inductor" in x for x in each)), *mean_gains(each)]
+        for kind, each in kinds.items()
+    ]
+    return table(["Kind", "Models", *GAINS], rows)
+
+
+def pipeline_table() -> str:
+    eager, patched = (record("flux2-klein-4b-pipeline")["images"][x] for x in CONTENDERS[:2])
+    rows = [
+        [f"`{name}`", beside_eager(ms, patched["component_ms"][name])]
+        for name, ms in eager["component_ms"].items()
+    ]
+    whole = ["The whole call", beside_eager(eager["call_ms"], patched["call_ms"])]
+    return table(["Part", "Eager / patched, ms"], [*rows, whole])
 
 
 def floor_table() -> str:
@@ -201,7 +261,8 @@ def scaling_table() -> str:
 
 
 def with_tables(page: str) -> str:
-    models = (klein_table, others_table, floor_table, language_table, graphs_table)
+    models = (summary_table, census_table, pipeline_table, klein_table, floor_table)
+    models += (language_table, graphs_table)
     for make in (*models, linear_table, ops_table, memory_table, scaling_table):
         name = make.__name__.removesuffix("_table")
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{make()}\n", page)
@@ -211,25 +272,29 @@ def with_tables(page: str) -> str:
 def draw_chart(path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    runs = [record(name) for name in (*KLEIN, *OTHERS)]
+    models = {name: x for each in census().values() for name, x in each.items() if "inductor" in x}
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart"})
-    figure, axes = plt.subplots(figsize=(8, 4.4), layout="constrained")
-    bars = (("patched", "portable_fusions", "#0072b2", -0.2), ("inductor", "Inductor", "#aaa", 0.2))
+    figure, axes = plt.subplots(figsize=(8, 8.5), layout="constrained")
+    bars = (
+        ("patched", "portable_fusions: eager's bits", "#0072b2", -0.2),
+        ("inductor", "torch.compile: other bits", "#aaa", 0.2),
+    )
     for label, name, color, shift in bars:
-        places = [row + shift for row in range(len(runs))]
-        drawn = axes.barh(places, [speedup(r, label) for r in runs], 0.38, color=color, label=name)
-        notes = [f"{speedup(r, label):.2f}, {r[label]['differing_share']:.0%} differ" for r in runs]
-        axes.bar_label(drawn, notes, padding=3, fontsize=8)
-    axes.set_yticks(range(len(runs)), [f"{r['model']}, {r['size']}²" for r in runs])
+        places = [row + shift for row in range(len(models))]
+        gains = [gain(each, label, "kernel_ms") for each in models.values()]
+        drawn = axes.barh(places, gains, 0.4, color=color, label=name)
+        axes.bar_label(drawn, fmt="%.2f", padding=3, fontsize=7)
+    axes.set_yticks(range(len(models)), [*models], fontsize=9)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.2)
+    axes.margins(x=0.06, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed relative to eager")
+    axes.set_xlabel("Speed relative to eager, by kernel time")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for each in (PAGE, README):
+        each.write_text(with_tables(each.read_text(encoding="utf-8")), encoding="utf-8")
     draw_chart(PAGE.with_suffix(".svg"))

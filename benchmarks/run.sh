@@ -1,5 +1,6 @@
 #!/bin/sh
 # Measures all that the tables of docs/performance.md show, into a folder of JSON records.
+# Run it from the repository's root.
 set -eu
 records=${1:-$(dirname "$0")/records}
 
@@ -10,18 +11,17 @@ record() {
     mv "$records/$name.tmp" "$records/$name.json"
 }
 
+python -m benchmarks.census "$records/census.json" --at-once 16 --commit "$(git rev-parse --short HEAD)"
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
 # Not first, so that no contender's cold call also pays for the first use of its Python files.
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
-record flux2-klein-4b-lora compare flux2-klein-4b --lora 16 --prompt lighthouse
+record flux2-klein-4b-lora compare flux2-klein-4b --lora 16
+record flux2-klein-4b-pipeline compare flux2-klein-4b --prompt lighthouse --rounds 1
 for name in rocm xpu; do
     (
         export PORTABLE_FUSIONS_REGISTRY="$name"
         record "$name-registry" compare flux2-klein-4b --profile
     )
-done
-for model in flux2-dev flux1-dev sd3.5-large qwen-image wan2.1-14b; do
-    record "$model" compare "$model" --inductor --profile --blocks 4 --rounds 2
 done
 record llama3-8b-prefill compare llama3-8b --batches 1 --tokens-in 4096 --tokens-out 1 --rounds 8
 for model in llama3-8b qwen3-0.6b qwen2-0.5b; do

@@ -4,8 +4,9 @@ from benchmarks import page
 
 
 def test_the_tables_are_those_of_the_records():
-    text = page.PAGE.read_text(encoding="utf-8")
-    assert page.with_tables(text) == text
+    for path in (page.PAGE, page.README):
+        text = path.read_text(encoding="utf-8")
+        assert page.with_tables(text) == text
 
 
 def test_every_record_passed_on_a_card_that_the_page_names():
