@@ -22,7 +22,7 @@ from portable_fusions.cli.workloads import generation
 from portable_fusions.regions import paying
 from portable_fusions.replay import traces as replayed
 from portable_fusions.runtime import obstacles
-from portable_fusions.verify import gate, timing
+from portable_fusions.verify import gate, search, timing
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -153,8 +153,16 @@ def checks(device, monkeypatch):
     """Forgets all verdicts, and lists the name of each examination from then on."""
     made, judge = [], gate._judge
     monkeypatch.setattr(gate, "_verdicts", {})
+    monkeypatch.setattr(search, "_found", {})
     monkeypatch.setattr(gate, "_judge", lambda *given: made.append(given[2]) or judge(*given))
     return made
+
+
+@pytest.fixture
+def unsearched(monkeypatch):
+    """For tests of the gate: a search finds no order, not even one that the registry has."""
+    first = search._first
+    monkeypatch.setattr(search, "_first", lambda orders, *rest: first(iter(()), *rest))
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from portable_fusions.device import Device
 from portable_fusions.runtime import modes, obstacles
 from portable_fusions.runtime.plans import Plan
 from portable_fusions.spec import DTYPES, dtype_name
-from portable_fusions.verify import gate, products
+from portable_fusions.verify import gate, products, search
 
 DEFAULT_DEVICE = "default: the first GPU"
 TOKENS = 257
@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     status = "passed" if any(check["values_compared"] for check in checks) else "no kernels"
     if any(check["fault"] for check in checks):
         status = "failed"
-    return {"status": status, "device": describe_device(where), "checks": checks}
+    orders = [each._asdict() | {"order": repr(each.order)} for each in search.found(where)]
+    device = describe_device(where)
+    return {"status": status, "device": device, "checks": checks, "orders_found": orders}
 
 
 def _check(where: Device, case: Case, dtype: torch.dtype, width: int) -> dict[str, Any]:
@@ -83,6 +85,8 @@ def show(document: dict[str, Any], console: Console) -> None:
         return
     rows = [(c["op"], c["kernel"], c["dtype"], c["width"], _outcome(c)) for c in checks]
     console.print(display.table(("op", "kernel", "dtype", "width", "values"), rows))
+    for each in document["orders_found"]:
+        console.print("Found on this device, for {op} of width {width}: {order}".format(**each))
     if failed := sum(bool(check["fault"]) for check in checks):
         console.print(f"{failed} of {len(checks)} checks FAILED. The gate keeps such kernels out.")
     else:

@@ -1,4 +1,4 @@
-"""Chooses a primitive's spelling or order: the registry's first that the gate has not rejected."""
+"""Chooses a primitive's spelling or order: the first that the gate has not rejected."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from portable_fusions.backends.registry import TABLE, Registry
 from portable_fusions.compiler import primitives, reductions
 from portable_fusions.compiler.nodes import Table, Use
 from portable_fusions.compiler.primitives import Primitive
-from portable_fusions.compiler.reductions import Reduction, Rows
+from portable_fusions.compiler.reductions import Order, Reduction, Rows, Sought
 from portable_fusions.spec import HALF_DTYPES, Unsupported, dtype_name
 
 
@@ -21,11 +21,13 @@ class Choices:
     """``rejection`` says why a :class:`Use`'s question was answered with no, or gives None.
 
     ``objection`` says why the op of this name must stay eager's, given a width to compile in.
+    ``search`` finds eager's order on the device, or raises :class:`Unsupported`.
     """
 
     registry: Registry
     rejection: Callable[[Hashable], str | None] = lambda question: None
     objection: Callable[[str, int | None], str | None] = lambda name, width: None
+    search: Callable[..., Order] | None = None
 
     def pointwise(
         self,
@@ -77,10 +79,20 @@ class Choices:
         if not rows.is_strided and (reason := self.objection(name, rows.width)):
             raise Unsupported(reason)
         orders = reductions.candidates(row, self.registry, dtypes[0], rows)
-        for order in orders:
-            question = name, *dtypes, order.kind
-            if not (reason := self.rejection(question)):
-                eager, has_rival = getattr(torch.ops.aten, name), order is not orders[-1]
-                given = row.name, step, row, row.formula, operands, options, *dtypes, eager
-                return Use(*given, question, has_rival, order, rows.number)
-        raise Unsupported(reason)
+        search = self.search if reductions.can_be_found(row, dtypes[0], rows) else None
+
+        def use(order: Order, *, has_rival: bool) -> Use:
+            given = row.name, step, row, row.formula, operands, options, *dtypes
+            question, eager = (name, *dtypes, order.kind), getattr(torch.ops.aten, name)
+            return Use(*given, eager, question, has_rival, order, rows.number)
+
+        for order in orders[:1] if search else orders:  # a search tries the others with no compile
+            chosen = use(order, has_rival=bool(search) or order is not orders[-1])
+            if not (reason := self.rejection(chosen.question)):
+                return chosen
+        if search:
+            sought = Sought(name, reductions.BY_NAME[name][0], dtypes[0], rows.width)
+            chosen = use(search(sought, rows.number, orders), has_rival=False)
+            if not (reason := self.rejection(chosen.question)):
+                return chosen
+        raise Unsupported(reason or f"the registry has no order for {row.name}")

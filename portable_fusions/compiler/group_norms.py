@@ -22,11 +22,12 @@ from portable_fusions.spec import DTYPES, Launch, Pointer, Shape, Unsupported, a
 NAME, STATISTICS = "native_group_norm", "group_statistics"
 KERNELS = "group_norm_threads", "group_norm_merge"
 
+_ANY = GroupOrder((), 0, rounds_statistics=False)  # until one is chosen
 _ops = torch.ops.aten
 
 
 class GroupNorm(NamedTuple):
-    """A call, in one of the registry's orders. A group has ``channels`` of ``positions`` each.
+    """A call, in one order. A group has ``channels`` of ``positions`` each.
 
     ``strides`` are the input's, with its ``shape``.
     """
@@ -146,8 +147,11 @@ def normalized(norm: GroupNorm, do: Callable[..., Any], x: Any, *rest: Any) -> A
     )
 
 
-def spelled_out(program: Program, choices: Choices, admit: Callable[[GroupNorm], Any]) -> Program:
-    """``admit`` raises :class:`Unsupported` for an order that may not be used."""
+Admit = Callable[[GroupNorm], GroupNorm]
+
+
+def spelled_out(program: Program, choices: Choices, admit: Admit) -> Program:
+    """``admit`` returns a call in an order that may be used, or raises :class:`Unsupported`."""
     editor = Editor(program)
     for step in program.steps:
         if step.name != NAME:
@@ -160,9 +164,7 @@ def spelled_out(program: Program, choices: Choices, admit: Callable[[GroupNorm],
     return editor.program()
 
 
-def _chosen(
-    program: Program, step: Step, choices: Choices, admit: Callable[[GroupNorm], Any]
-) -> GroupNorm:
+def _chosen(program: Program, step: Step, choices: Choices, admit: Admit) -> GroupNorm:
     given, (x, *weights) = step.arguments, step.operands
     if reason := choices.objection(NAME, None):
         raise Unsupported(reason)
@@ -176,19 +178,11 @@ def _chosen(
         raise Unsupported("no kernel for these arguments")
     if not all(each.is_contiguous for each in (step.result, *weights)):
         raise Unsupported("its result or a weight is not contiguous")
-    refusal = Unsupported("the registry has no order for it")
-    for order in choices.registry.group_norms:
-        has = (given[key] is not None for key in ("weight", "bias"))
-        norm = GroupNorm(order, x.shape, x.strides, x.dtype, given["group"], given["eps"], *has)
-        if program.alignment(x.buffer, x.offset, x.dtype) < norm.block[1] * x.dtype.itemsize:
-            raise Unsupported("a tensor is not aligned to a pair of elements")
-        launches(norm, choices.registry.tuning, [(None, 0)] * 6)  # it may be too large
-        try:
-            admit(norm)
-            return norm
-        except Unsupported as rejection:
-            refusal = rejection.with_traceback(None)
-    raise refusal
+    has = (given[key] is not None for key in ("weight", "bias"))
+    norm = admit(GroupNorm(_ANY, x.shape, x.strides, x.dtype, given["group"], given["eps"], *has))
+    if program.alignment(x.buffer, x.offset, x.dtype) < norm.block[1] * x.dtype.itemsize:
+        raise Unsupported("a tensor is not aligned to a pair of elements")
+    return norm
 
 
 def _spell(editor: Editor, step: Step, norm: GroupNorm) -> None:

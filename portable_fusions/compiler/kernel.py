@@ -21,7 +21,7 @@ _HELPERS = {
     "portable_fusions.kernels.groups": "merge_threads run_threads store_factors",
     "portable_fusions.kernels.sums": "greater greatest step_of sum_of_squares total_of",
     "portable_fusions.kernels.tiles": "halves interleaved pairs span spread",
-    "portable_fusions.kernels.welford": "moments",
+    "portable_fusions.kernels.welford": "hardware_reciprocal moments",
 }
 _LINE = 100
 

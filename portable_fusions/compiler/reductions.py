@@ -136,10 +136,23 @@ class Order(NamedTuple):
         return self._replace(width=1 << self.width.bit_length() - 1) if self.is_strided else self
 
 
+class Sought(NamedTuple):
+    """A reduction, by ATen's ``name``, whose order on dense rows is to be found on the device."""
+
+    name: str
+    reduction: Reduction
+    dtype: torch.dtype
+    width: int
+
+
+def can_be_found(reduction: Reduction, dtype: torch.dtype, rows: Rows) -> bool:
+    return dtype.is_floating_point and not rows.is_strided and reduction.method != "maximum"
+
+
 def candidates(
     reduction: Reduction, registry: Registry, dtype: torch.dtype, rows: Rows
 ) -> list[Order]:
-    """Likeliest first. Raises :class:`Unsupported` if there is none."""
+    """The registry's, likeliest first. Raises :class:`Unsupported` if a search is no use either."""
     width = rows.width
     widest = reduction.widest if dtype.is_floating_point else WIDEST_TILE
     if not 1 < width <= widest:
@@ -153,7 +166,7 @@ def candidates(
         found = list(_of_norm(reduction, registry, rows.number, width))
     else:
         found = list(_of_sum(reduction, registry, dtype, rows))
-    if not found:
+    if not found and not can_be_found(reduction, dtype, rows):
         raise Unsupported(f"the registry has no order for {reduction.name}")
     return list(dict.fromkeys(found))
 

@@ -25,7 +25,7 @@ from portable_fusions.runtime.lengths import Recipe
 from portable_fusions.runtime.plans import Plan, Script
 from portable_fusions.runtime.rewriting import Rewriter
 from portable_fusions.spec import Decision, Tensors, Unsupported, first_line
-from portable_fusions.verify import gate, generated, stock
+from portable_fusions.verify import gate, generated, search, stock
 from portable_fusions.verify.gate import Deferred
 
 Made = TypeVar("Made")
@@ -57,6 +57,11 @@ class Request:
     def where(self) -> Device:
         handles = [tensor.device for tensor in self.tensors]
         return device.of(next((each for each in handles if each.type != "cpu"), handles[0]))
+
+    @functools.cached_property
+    def deferred(self) -> list[Unsupported]:
+        """The searches for an order that could not be made yet."""
+        return []
 
     @property
     def title(self) -> str:
@@ -106,8 +111,15 @@ class Request:
                 )
             return None if self.takes_width(width) else "its rows keep changing their width"
 
+        def find(*sought: Any) -> Any:
+            try:
+                return search.order(where, *sought)
+            except Deferred as refusal:
+                self.deferred.append(Deferred(str(refusal)))
+                raise
+
         rejection = functools.partial(generated.rejection, where)
-        choices = Choices(backends.for_device(where), rejection, objection)
+        choices = Choices(backends.for_device(where), rejection, objection, find)
         try:
             return work(program, choices)
         except Exception as error:  # a fault of this library's must not stop the user's program
@@ -183,6 +195,7 @@ class _Planner:
                 stages = [self._admitted(stage) for stage in request.stages(self._program)]
             except generated.Respell:
                 continue
+        self._refusals += request.deferred
         jobs, outcome = jobs_of(stages), outcome_of(stages)
         reasons = "; ".join(filter(None, [request.note, *outcome.unmatched]))
         is_final = not any(isinstance(each, Deferred) for each in self._refusals)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from portable_fusions import backends
 from portable_fusions.compat import aten
 from portable_fusions.compiler import convolutions, group_norms, recasting
 from portable_fusions.compiler.choosing import Choices
@@ -17,10 +18,10 @@ from portable_fusions.verify.gate import Deferred
 
 
 class Rewriter:
-    """One that only ``guesses`` checks nothing. A convolution is checked only on a ``repeat``.
+    """One that only ``guesses`` takes the registry's first order, and checks nothing.
 
-    Until then, ``awaited`` is the buffer with its weight. ``deferred`` has the checks that
-    could not be made now.
+    A convolution is checked only on a ``repeat``. Until then, ``awaited`` is the buffer with its
+    weight. ``deferred`` has the checks that could not be made now.
     """
 
     def __init__(self, where: Device, *, guesses: bool = False, is_repeat: bool = False) -> None:
@@ -33,12 +34,16 @@ class Rewriter:
         program = group_norms.spelled_out(recasting.recast(program), choices, self._admit)
         return convolutions.reformed(program, self._accepts)
 
-    def _admit(self, norm: GroupNorm) -> None:
+    def _admit(self, call: GroupNorm) -> GroupNorm:
+        if self._guesses and (known := backends.for_device(self._where).group_norms):
+            return call._replace(order=known[0])
         try:
-            self.compared += 0 if self._guesses else checked_norms.admit(self._where, norm)
+            norm, compared = checked_norms.admitted(self._where, call)
         except Deferred as refusal:
             self.deferred.append(Deferred(str(refusal)))
             raise
+        self.compared += compared
+        return norm
 
     def _accepts(self, form: Form, weight: Ref) -> bool:
         if aten.times_convolutions():  # so each thread may get another kernel

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Hashable
+import itertools
+import math
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -12,25 +15,63 @@ from portable_fusions import backends, layout
 from portable_fusions.compiler import group_norms
 from portable_fusions.compiler.group_norms import GroupNorm
 from portable_fusions.device import Device
-from portable_fusions.verify import gate
-from portable_fusions.verify.samples import Samples
+from portable_fusions.kernels.orders import GroupOrder
+from portable_fusions.spec import Unsupported
+from portable_fusions.verify import gate, search
+from portable_fusions.verify.samples import Samples, cancelling
 
 GROUPS = 8  # of each kind of data
 
 
-def admit(where: Device, norm: GroupNorm) -> int:
-    """The number of values compared. Raises as ``gate.admit`` does."""
-    kind = norm.order, norm.dtype, norm.block
+def admitted(where: Device, call: GroupNorm) -> tuple[GroupNorm, int]:
+    """In the first order that has eager's bits, and the number of values compared.
+
+    Raises as ``gate.admit`` does.
+    """
+    known = backends.for_device(where).group_norms
+    for _, family in itertools.groupby(known, lambda each: (each.blocks, each.lanes, each.pairs)):
+        with _unless_rejected():
+            return _of_family(where, call, [*family], has_rival=True)
+    found = search.orders_of_groups(where, call, is_known=bool(known))
+    return _of_family(where, call, [*found], has_rival=False)
+
+
+def _of_family(
+    where: Device, call: GroupNorm, orders: list[GroupOrder], *, has_rival: bool
+) -> tuple[GroupNorm, int]:
+    """These orders share their statistics, so all are out if the first has the wrong ones."""
+    *others, last = norms = [call._replace(order=each) for each in orders]
+    _admit_order(where, norms[0], has_rival=has_rival)
+    for norm in others:
+        with _unless_rejected():
+            return _admitted(where, norm, has_rival=True)
+    return _admitted(where, last, has_rival=has_rival)
+
+
+@contextlib.contextmanager
+def _unless_rejected() -> Iterator[None]:
+    try:
+        yield
+    except gate.Deferred:
+        raise
+    except Unsupported:
+        return
+
+
+def _admitted(where: Device, norm: GroupNorm, *, has_rival: bool) -> tuple[GroupNorm, int]:
+    question = norm.order, norm.dtype, norm.block, *norm[-2:], norm.positions > 1
+    check = functools.partial(_check_arithmetic, where, norm)
+    compared = gate.admit(where, question, "group_norm", check, has_rival=has_rival)
+    return norm, compared + _admit_order(where, norm, has_rival=has_rival)
+
+
+def _admit_order(where: Device, norm: GroupNorm, *, has_rival: bool) -> int:
+    group_norms.launches(norm, backends.for_device(where).tuning, [(None, 0)] * 6)  # if it fits
+    sizes = norm.length.bit_length(), norm.groups.bit_length()
     is_dense = layout.is_row_major(norm.shape, norm.strides)
-    questions: dict[Hashable, Any] = {
-        (kind, norm.has_weight, norm.has_bias, norm.positions > 1): _check_arithmetic,
-        (kind, norm.length.bit_length(), norm.groups.bit_length(), is_dense): _check_order,
-    }
-    name, has_rival = "group_norm", norm.order is not backends.for_device(where).group_norms[-1]
-    return sum(
-        gate.admit(where, key, name, functools.partial(check, where, norm), has_rival=has_rival)
-        for key, check in questions.items()
-    )
+    question = norm.order, norm.dtype, norm.block, sizes, is_dense
+    check = functools.partial(_check_order, where, norm)
+    return gate.admit(where, question, "group_norm", check, has_rival=has_rival)
 
 
 def _run(where: Device, norm: GroupNorm, *given: Any) -> list[torch.Tensor]:
@@ -57,19 +98,11 @@ def _eager(
     return result, torch.stack(statistics).flatten(1)
 
 
-def _cancelling(rows: torch.Tensor) -> torch.Tensor:
-    """Each row's mean is then only what was rounded on the way, and shows in any dtype."""
-    half = rows.shape[1] // 2
-    rows[:, half : rows.shape[1] - half] = 0
-    rows[:, rows.shape[1] - half :].copy_(rows[:, :half].flip(1)).neg_()
-    return rows
-
-
 def _check_order(where: Device, norm: GroupNorm) -> int:
     """At the call's own size, for which eager may have another kernel."""
     x = torch.empty(norm.shape, dtype=norm.dtype, device=where.handle)
     x.normal_(8192, 4096, generator=torch.Generator(where.handle).manual_seed(0))
-    _cancelling(x.view(norm.groups, -1))
+    cancelling(x.view(norm.groups, -1))
     weights = [x.new_ones(norm.shape[1]) if has else None for has in norm[-2:]]
     _, ours = _run(where, norm, x, *weights)
     if not layout.is_row_major(norm.shape, norm.strides):
@@ -81,7 +114,7 @@ def _check_order(where: Device, norm: GroupNorm) -> int:
 def _check_arithmetic(where: Device, live: GroupNorm) -> int:
     (threads, vector), ahead = live.block, backends.for_device(where).tuning.ahead
     channels, positions = live.channels, live.positions
-    if threads == live.order.blocks[-1][1]:  # two rounds, a sixth step that can tie, an odd end
+    if (math.inf, threads) in live.order.blocks:  # two rounds, a sixth step that ties, an odd end
         positions = (2 * max(ahead, 3) + 1) * threads // 6 * 2 + 8 + vector
         channels, positions = (3, positions) if live.positions > 1 else (3 * positions, 1)
     make, length = Samples(live.dtype, 0, where.handle), channels * positions
@@ -93,7 +126,7 @@ def _check_arithmetic(where: Device, live: GroupNorm) -> int:
             make.normal(GROUPS // 2, length, std=0.003),  # which shows how eps is rounded
             make.normal(GROUPS, length, mean=40.0),
             make.heavy_tailed(GROUPS, length),
-            _cancelling(make.normal(GROUPS, length, mean=8192, std=4096)),
+            cancelling(make.normal(GROUPS, length, mean=8192, std=4096)),
             make.swamped_rows(GROUPS, length),
             make.among([0.0, -0.0], GROUPS // 2, length),
             faint.repeat_interleave(threads, 1)[:, :length],

@@ -88,3 +88,11 @@ class Samples:
         faint = (self.normal(8, width, std=std / 4) for std in (tiny**0.5, tiny))
         kinds = torch.cat([specials[:, None].expand(16, width), spiked, *faint])
         return kinds.repeat(-(-rows // len(kinds)), 1)
+
+
+def cancelling(rows: torch.Tensor) -> torch.Tensor:
+    """Each row's mean is then only what was rounded on the way, and shows in any dtype."""
+    half = rows.shape[1] // 2
+    rows[:, half : rows.shape[1] - half] = 0
+    rows[:, rows.shape[1] - half :].copy_(rows[:, :half].flip(1)).neg_()
+    return rows

@@ -53,12 +53,10 @@ def test_a_plugins_device_gets_kernels(install, listed, randn):
     assert document["devices"][0]["registry"] == "cpu"
 
 
-def test_without_a_known_order_norms_take_two_passes(install, randn):
+def test_a_device_needs_no_known_order(install, randn):
     install("BACKEND = {'target': 'cpu', 'warps': 32}")
     args = arguments(pf.layer_norm_modulate, randn, 3, 64)
-    assert "no order for layer_norm" in assert_fused(
-        pf.layer_norm_modulate, *args, kernel="add_mul"
-    )
+    assert_fused(pf.layer_norm_modulate, *args, kernel="layer_norm_add_mul")
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,14 @@ from portable_fusions.cli import main, verify
 from portable_fusions.cli.workloads.cases import BY_NAME, CASES
 from portable_fusions.compiler import grouping
 from portable_fusions.compiler.choosing import Choices
+from portable_fusions.compiler.reductions import Order
+from portable_fusions.kernels.orders import NormOrder
 from portable_fusions.kernels.tuning import Tuning
 from portable_fusions.runtime.handwritten import Append, Projections
 from portable_fusions.verify import gate
 from tests.support import registries, simulation
 from tests.support.checks import DTYPES, OPS, arguments, assert_fused, thorough
+from tests.support.eager.cuda import Backwards
 from tests.support.eager.rocm import Rocm
 from tests.support.eager.xpu import Xpu
 from tests.support.simulation import hardware_reciprocal
@@ -23,7 +26,7 @@ from tests.support.simulation import hardware_reciprocal
 pytest.importorskip("triton")
 
 GENERATED = [case for case in CASES if not isinstance(case.fused, Append | Projections)]
-ONE_PASS, TWO_PASSES = "layer_norm_add_mul", "add_mul"
+ONE_PASS = "layer_norm_add_mul"
 VENDORS = ["cuda", "rocm", "xpu"]
 
 
@@ -124,31 +127,32 @@ def test_the_gate_finds_the_candidate_without_a_warning(
     orders = use_registry(vendor, architecture, (2, 13)).layer_norms
     args = arguments(pf.layer_norm_modulate, randn, 3, 1156)
     assert assert_fused(pf.layer_norm_modulate, *args, kernel=ONE_PASS) == gate.VERIFIED
-    names = [order.name for order in orders]
-    assert rejected_orders() == names[: names.index(chosen)] != []
+    assert orders_with(gate.Rejection) == [orders[0].name]
+    assert chosen in orders_with(int)
 
 
-def rejected_orders():
-    verdicts = gate._verdicts.items()
-    return [key[1][-1].norm.name for key, found in verdicts if isinstance(found, gate.Rejection)]
+def orders_with(verdict):
+    found = (key[1][-1] for key, its in gate._verdicts.items() if isinstance(its, verdict))
+    orders = (each[-1] if type(each) is tuple else each for each in found if each)
+    return [each.norm.name for each in orders if isinstance(each, Order)]
 
 
 @pytest.mark.usefixtures("cuda_order")
 @pytest.mark.parametrize(
     ("vendor", "architecture"), [("rocm", "gfx1100"), *thorough(("xpu", "pvc"))]
 )
-def test_a_foreign_order_gives_way_to_two_passes(vendor, architecture, use_registry, checks, randn):
+def test_a_foreign_order_gives_way_to_eagers(vendor, architecture, use_registry, checks, randn):
     use_registry(vendor, architecture)
     args = arguments(pf.layer_norm_modulate, randn, 3, 1024)
-    with pytest.warns(RuntimeWarning, match="differs from eager") as warned:
-        assert_fused(pf.layer_norm_modulate, *args, kernel=TWO_PASSES)
-    assert (len(warned), len(rejected_orders())) == (1, 2)
+    assert_fused(pf.layer_norm_modulate, *args, kernel=ONE_PASS)
+    assert len(orders_with(gate.Rejection)) == 1
 
 
 def unsettled(rows, *how):
     return (Xpu() if len(rows) < 128 else Rocm(64)).reduce(rows, *how)
 
 
+@pytest.mark.usefixtures("unsearched")
 @pytest.mark.parametrize(
     ("vendor", "model", "width"),
     [("cuda", Xpu(version=(2, 9)), 1024), ("xpu", SimpleNamespace(reduce=unsettled), 128)],
@@ -159,36 +163,40 @@ def test_an_order_that_holds_for_only_some_row_counts_is_not_trusted(
 ):
     eager_is(model)
     use_registry(vendor, release=(2, 9))
-    with pytest.warns(RuntimeWarning, match="mean in float32 is retired.* probe"):
+    with pytest.warns(RuntimeWarning, match="mean in float32 is retired"):
         decision = BY_NAME["llama_rms_norm"].decision((randn(64, width), randn(width)))
     assert decision.kernel == "pow, add_rsqrt_mul"
 
 
 @pytest.mark.thorough
-def test_a_wrong_guess_at_intels_thread_count_costs_no_bits(eager_is, use_registry, randn):
+def test_a_wrong_guess_at_intels_thread_count_costs_nothing(eager_is, use_registry, randn):
     """Ten threads to a unit, not eight: eager is crowded from 81 rows on, not from 65."""
     eager_is(Xpu(hardware_reciprocal, hardware_threads=64 * 10))
     use_registry("xpu", release=(2, 14), execution_units=64)
-    for rows in (20, 90, 200):
+    for rows in (20, 70, 90, 200):
         args = arguments(pf.layer_norm_modulate, randn, rows, 1024)
         assert_fused(pf.layer_norm_modulate, *args, kernel=ONE_PASS)
-    with pytest.warns(RuntimeWarning, match="differs from eager"):
-        assert_fused(pf.layer_norm_modulate, args[0][:70], *args[1:], kernel=TWO_PASSES)
 
 
 @pytest.mark.parametrize(
-    ("model", "status", "outcome"),
-    [(Rocm(32), 0, "identical"), (Rocm(64), 1, "differs from eager")],
+    ("model", "status", "outcome", "lanes"),
+    [
+        (Rocm(32), 0, "identical", []),
+        (Rocm(64), 0, "identical", [64]),
+        (Backwards(), 1, "follows no order", []),
+    ],
 )
-def test_verify_needs_one_candidate_to_match(
-    model, status, outcome, eager_is, use_registry, monkeypatch, capsys
+def test_verify_lists_the_orders_that_the_registry_lacks(
+    model, status, outcome, lanes, eager_is, use_registry, monkeypatch, capsys
 ):
     eager_is(model)
     use_registry("rocm", "gfx1100")
     scope = {"CASES": [BY_NAME["layer_norm_modulate"]], "PRIMITIVES": [], "DTYPES": DTYPES[:1]}
-    for name, value in {**scope, "WIDTHS": (256,), "TOKENS": 3}.items():
+    for name, value in {**scope, "WIDTHS": (1156,), "TOKENS": 3}.items():
         monkeypatch.setattr(verify, name, value)
     assert main(["verify", "--device=cpu", "--json"]) == status
-    [check] = json.loads(capsys.readouterr().out)["checks"]
+    document = json.loads(capsys.readouterr().out)
+    [check], orders = document["checks"], document["orders_found"]
+    assert [eval(each["order"], {"NormOrder": NormOrder}).lanes for each in orders] == lanes
     assert outcome in (check["fault"] or "identical")
     assert bool(check["values_compared"]) == (status == 0)

@@ -117,7 +117,7 @@ def assert_left_to_eager(randn):
     assert [name for name, _ in made] == ["silu"]
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unsearched")
 @pytest.mark.parametrize("dtype", [torch.float16], ids=str)  # bf16 statistics hide a contraction
 @pytest.mark.parametrize(
     "changes",

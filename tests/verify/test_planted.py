@@ -1,6 +1,7 @@
 """The probes bite: they reject a kernel with a planted fault, where the live data would not."""
 
 import functools
+import re
 import warnings
 
 import pytest
@@ -46,7 +47,8 @@ def is_rejected_by_probes(case, tensors):
         assert_identical(*pair)
     messages = [str(each.message) for each in warned if "portable_fusions" in str(each.message)]
     assert not any("failed to run" in each for each in messages), messages
-    return any("differs from eager" in each and " probe " in each for each in messages)
+    # Only a probe's verdict starts a search.
+    return any(re.search("differs from eager .* probe |no order", each) for each in messages)
 
 
 def sweep(case, tensors, faults):
@@ -152,7 +154,7 @@ QUICK_ORDERS = [
 ALL_ORDERS = [(*each, dtype) for each in WRONG_ORDERS for dtype in DTYPES]
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unsearched")
 @pytest.mark.parametrize(
     ("name", "order", "dtype"),
     [*QUICK_ORDERS, *thorough(*(each for each in ALL_ORDERS if each not in QUICK_ORDERS))],
@@ -170,7 +172,7 @@ def test_another_order_gives_way_to_eagers_own_reduction(name, order, change_reg
     assert (decision.kernel is None) == (name in ("rms_norm", "sum", "mean", "vector_norm"))
 
 
-@pytest.mark.usefixtures("cuda_order")
+@pytest.mark.usefixtures("cuda_order", "unsearched")
 @pytest.mark.parametrize(("rows", "taken_for"), [(8, 16), *thorough((1, 4), (16, 8))])
 def test_the_order_of_mean_for_another_row_count(rows, taken_for, monkeypatch, ones):
     def tree(order, rows, *row):

@@ -49,6 +49,13 @@ class Cuda:
         return do.side_by_side(rows, together, how, LANES)
 
 
+class Backwards(Cuda):
+    """An order that no kernel can follow."""
+
+    def mean_and_variance(self, rows):
+        return super().mean_and_variance(rows[:, ::-1])
+
+
 @np.errstate(all="ignore")
 def complex_product(a, b):
     return fma(a.real, b.real, -(a.imag * b.imag)), fma(a.real, b.imag, a.imag * b.real)

@@ -1,0 +1,223 @@
+"""Finds eager's order of summation on the device, where the registry's first guess misses it.
+
+Eager is a black box here. Its fp32 statistics of a few rows are held to those of each order in
+``spaces``, which needs no compile. What is found is only one more candidate for the gate.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from portable_fusions import backends
+from portable_fusions.compiler import kernel
+from portable_fusions.compiler.group_norms import GroupNorm
+from portable_fusions.compiler.reductions import Order, Sought
+from portable_fusions.device import Device
+from portable_fusions.kernels.orders import (
+    ANY_ROWS,
+    GroupOrder,
+    NormOrder,
+    Tree,
+    factor_of_mean,
+    group_orders,
+)
+from portable_fusions.spec import Launch, Pointer, dtype_name
+from portable_fusions.verify import gate, spaces
+from portable_fusions.verify.samples import Samples, cancelling
+
+Result = TypeVar("Result")
+Model = Callable[[Tensor], Callable[[Any], Tensor]]
+Root = Callable[[Tensor], Tensor] | None
+
+_FEW, _MANY = 10, 256  # rows: to sift the orders, and to tell apart those that seldom differ
+_SETTLED = 8192  # rows, or a group's elements, from which their number is taken to change no order
+_NO_ORDER = "follows no order that a kernel can"
+_ROOTS: dict[str, Root] = {
+    "sum": None,
+    "squares": torch.sqrt,
+    "moments": torch.rsqrt,
+    "fused squares": torch.rsqrt,
+}
+
+
+class Found(NamedTuple):
+    """Eager's ``order`` for an ``op``, seen at each of these numbers of ``rows``."""
+
+    op: str
+    dtype: str
+    width: int
+    rows: list[int]
+    order: NormOrder | Tree | GroupOrder
+
+
+_found: dict[Device, list[Found]] = {}
+
+
+def found(where: Device) -> list[Found]:
+    return list(_found.get(where, ()))
+
+
+def order(where: Device, sought: Sought, rows: int, known: Sequence[Order]) -> Order:
+    """The ``known`` orders go first. With none known, it is no fault to find none.
+
+    Eager's order may change with the number of rows. It is taken to hold between two counts that
+    share it and a power of two. Raises as ``gate.admit`` does.
+    """
+    name = f"{sought.reduction.name} in {dtype_name(sought.dtype)}"
+    fewest = min(1 << rows.bit_length() - 1, _SETTLED)
+    octave = range(fewest, 2 * fewest if fewest < _SETTLED else ANY_ROWS.stop)
+    guesses = {_plain(each): each for each in reversed(known)}
+    for counts in octave, range(rows, rows + 1):
+        case = sought, counts, (*reversed(guesses),)
+        find = functools.partial(_of_rows, where, *case)
+        if fitting := _searched(where, case, name, find, is_known=bool(known)):
+            break
+    [each] = fitting
+    if each in guesses:
+        return guesses[each]
+    if isinstance(each, NormOrder):
+        return Order(sought.width, counts, each, each.threads)
+    return Order(sought.width, counts, tree=each)
+
+
+def _plain(order: Order) -> Any:
+    return dataclasses.replace(order.norm, threads=order.threads) if order.norm else order.tree
+
+
+def orders_of_groups(where: Device, norm: GroupNorm, *, is_known: bool) -> tuple[GroupOrder, ...]:
+    """The same for GroupNorm: one order of its statistics, with each way to go on from them."""
+    shape = _MANY + norm.groups % 2, min(norm.length, _SETTLED + norm.length % 2)
+    find = functools.partial(_of_groups, where, *shape)
+    return _searched(where, ("group_norm", shape), "group_norm", find, is_known=is_known)
+
+
+def _searched(
+    where: Device, question: Hashable, name: str, find: Callable[[], Result], *, is_known: bool
+) -> Result:
+    def examine() -> Result:
+        with torch.autocast(where.handle.type, enabled=False):
+            return find()
+
+    return gate.admit(where, ("search", question), name, examine, has_rival=not is_known)
+
+
+def _of_rows(
+    where: Device, sought: Sought, counts: range, guesses: tuple[Any, ...]
+) -> list[NormOrder | Tree]:
+    """One order, or none if the first and the last count have different ones."""
+    x, method = _probe(where, sought.dtype, _MANY, sought.width), sought.reduction.method
+    ends = sorted({counts[0], counts[-1]}) if counts[0] < _SETTLED else [counts[0]]
+    seen = {count: _statistics(sought, x, count) for count in ends}
+
+    def fits(count: int, made: Tensor) -> bool:
+        factor = factor_of_mean(count, sought.width) if sought.name == "mean" else 1
+        return _is_eagers(where, seen[count], _ROOTS[method], made * factor)
+
+    space, model = _space(where, sought)
+    each, made = _first(itertools.chain(guesses, space), model, x, functools.partial(fits, ends[0]))
+    if not fits(ends[-1], made):
+        return []
+    if each not in guesses:
+        case = sought.reduction.name, dtype_name(sought.dtype), sought.width, ends
+        _found.setdefault(where, []).append(Found(*case, each))
+    return [each]
+
+
+def _of_groups(where: Device, groups: int, length: int) -> tuple[GroupOrder, ...]:
+    x = _probe(where, torch.float32, groups, length)
+    _, *statistics = torch.native_group_norm(x[None], None, None, 1, groups, length, groups, 0.0)
+    fits = functools.partial(_is_eagers, where, torch.cat(statistics).cpu(), torch.rsqrt)
+    space = spaces.group_norms(length if length < _SETTLED else math.inf)
+    each, _ = _first(space, spaces.group_moments, x, fits)
+    orders = group_orders(each.blocks, each.lanes, (False, True), pairs=each.pairs)
+    case = "group_norm", dtype_name(x.dtype), length, [groups]
+    _found.setdefault(where, []).append(Found(*case, orders[0]))
+    return orders
+
+
+def _space(where: Device, sought: Sought) -> tuple[Iterator[Any], Model]:
+    method = sought.reduction.method
+    if method == "moments":
+        table = functools.cache(functools.partial(_reciprocals, where, sought.width))
+        model = functools.partial(spaces.moments, hardware=lambda counts: table()[counts.long()])
+        return spaces.layer_norms(), model
+    if method == "fused squares":
+        return spaces.rms_norms(), spaces.mean_squares
+    of_squares = method == "squares"
+    return spaces.trees(sought.width), functools.partial(spaces.sums, of_squares=of_squares)
+
+
+def _first(
+    orders: Iterator[Any], model: Model, x: Tensor, fits: Callable[[Tensor], bool]
+) -> tuple[Any, Tensor]:
+    """The first order that gives eager's statistics, and those."""
+    rows = x.float().cpu()
+    of_few, of_all = model(rows[: _FEW + len(rows) % 2]), model(rows)
+    for each in orders:
+        if fits(of_few(each)) and fits(made := of_all(each)):
+            return each, made
+    raise gate.Mismatch(_NO_ORDER)
+
+
+def _probe(where: Device, dtype: torch.dtype, rows: int, width: int) -> Tensor:
+    """Several kinds of row in turn. 16-bit values must be scattered, or they add up exactly."""
+    make, shape = Samples(dtype, 0, where.handle), (rows // 5 + 1, width)
+    scattered = make.normal(*shape) * make.normal(*shape, std=4.0).clamp(max=8).exp()
+    lone = make.normal(*shape)
+    lone[:, :4] *= 256  # one thread's roundings then outweigh the others'
+    kinds = cancelling(scattered), make.normal(*shape), lone, make.heavy_tailed(*shape)
+    edges = make.edge_rows(*shape)[: shape[0]]  # an infinity shows even a fold with idle threads
+    return torch.stack([*kinds, edges], 1).flatten(0, 1)[:rows]
+
+
+def _statistics(sought: Sought, x: Tensor, count: int) -> Tensor:
+    """Eager's of each row of ``x``, from calls on so many rows."""
+    eager, width = getattr(torch.ops.aten, sought.name), [sought.width]
+
+    def of(rows: Tensor) -> Any:
+        if sought.reduction.method == "moments":
+            return torch.stack(eager(rows, width, None, None, 0.0)[1:]).flatten(1).float()
+        if sought.reduction.is_norm:
+            return eager(rows, width, None, 0.0)[1].flatten().float()
+        return eager(rows, dim=[-1], dtype=torch.float32)
+
+    starts = range(0, len(x), count)
+    calls = (x[torch.arange(at, at + count, device=x.device) % len(x)] for at in starts)
+    return torch.cat([*map(of, calls)], -1)[..., : len(x)].cpu()
+
+
+def _is_eagers(where: Device, seen: Tensor, root: Root, made: Tensor) -> bool:
+    """Whether it begins as what was seen, once the device has taken the root of its last part."""
+    seen = seen[..., : made.shape[-1]]
+    if root is None:
+        return _are_equal(made, seen)
+    made, seen = torch.atleast_2d(made, seen)  # type: ignore[no-untyped-call]
+    if not _are_equal(made[:-1], seen[:-1]):
+        return False
+    return _are_equal(root(made[-1].to(where.handle)).cpu(), seen[-1])
+
+
+_are_equal = functools.partial(torch.allclose, rtol=0, atol=0, equal_nan=True)
+
+
+def _reciprocals(where: Device, most: int) -> Tensor:
+    """The hardware's, of each count up to ``most``."""
+    tuning = backends.for_device(where).tuning
+    lines = (
+        f"count = vectors({tuning.block}, program).to(tl.int32)",
+        "tl.store(out + count, hardware_reciprocal(count.to(tl.float32), zero))",
+    )
+    source = kernel.source("reciprocals", (("out", "tensor"), ("zero", "float32")), lines)
+    programs = most // tuning.block + 1
+    table = torch.empty(programs * tuning.block, dtype=torch.float32, device=where.handle)
+    launch = Launch(source, programs, (Pointer(0, 0, table.dtype),), (0.0,), tuning.options())
+    gate.run(where, launch, {0: table})
+    return table.cpu()
