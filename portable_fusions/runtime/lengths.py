@@ -1,20 +1,23 @@
 """Makes the plan for a new length from those of a shorter and a longer one, with no compiling.
 
 Sizes, strides and offsets must be polynomials of the length, as a trace can tell. If three plans
-have the same kernels and lie on one line, then so does each plan between them: every choice that
-the compiler made alike at both ends is a threshold, or depends on an alignment that is kept.
+have the same kernels and lie on one line, then so does each plan between them, as long as each
+choice of the compiler is a threshold or an alignment that is kept. Whether two parts of a buffer
+meet is neither, so a program in which that matters is always compiled.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from portable_fusions.compiler import moves, reductions
 from portable_fusions.compiler.arranging import Access
 from portable_fusions.compiler.grouping import Group, Job
 from portable_fusions.compiler.kernel import Binding, Kernel
@@ -59,6 +62,29 @@ class _Moved(Binding):
         return self._rows.get(use, {})
 
 
+def _has_parts_that_may_meet(program: Program) -> bool:
+    """Whether it picks a part of something that was put together from parts."""
+
+    def is_part(ref: Ref) -> bool:
+        spanned = (size for size, stride in zip(ref.shape, ref.strides, strict=True) if stride)
+        whole = program.buffers[ref.buffer].whole
+        return ref.offset != whole.offset or math.prod(spanned) != whole.count
+
+    written = {ref for step in program.steps for ref in step.written if is_part(ref)}
+    pieced = {ref.buffer for ref in written}
+    for step in program.steps:
+        if (
+            "pad" in step.name
+            or step.name in moves.BY_NAME
+            or any(x.buffer in pieced for x in step.operands)
+        ):
+            pieced.add(step.result.buffer)
+    parts = {
+        x for step in program.steps for x in step.operands if x.buffer in pieced and is_part(x)
+    }
+    return len(parts) > 1 or bool(parts - written)
+
+
 def _used(recipe: Recipe) -> list[int]:
     """The buffers whose shapes a plan needs: those that it allocates or returns."""
     returned = (each.ref.buffer for each in recipe.program.results if type(each) is Result)
@@ -73,13 +99,9 @@ def _remade(recipe: Recipe, take: Take, aligned: Take) -> Recipe:
     def result(old: Any) -> Any:
         if isinstance(old, Result):
             return Result(ref(old.ref), old.is_whole)
-        return (
-            torch.Size(map(take, old))
-            if type(old) is torch.Size
-            else take(old)
-            if type(old) is int
-            else old
-        )
+        if type(old) is torch.Size:
+            return torch.Size(map(take, old))
+        return take(old) if type(old) is int else old
 
     def job(old: Job) -> Job:
         first, *twin = (each.launch(_Moved(each, take, aligned)) for each in old.kernels)
@@ -103,7 +125,10 @@ def _essence(recipe: Recipe) -> Any:
     """Equal for recipes that run alike, and whose sums have one order for all rows between."""
     jobs = [job for group in recipe.groups for job in group.jobs]
     orders = [use.order for job in jobs for kernel in job.kernels for use in kernel.uses]
-    steps = [(step.op, len(step.written)) for step in recipe.program.steps]
+    steps = [
+        (step.op, len(step.written), [x for x in step.arguments.values() if isinstance(x, int)])
+        for step in recipe.program.steps
+    ]
     groups = [group[:2] for group in recipe.groups]
     return (
         [recipe.program.buffers[each] for each in _used(recipe)],
@@ -177,6 +202,8 @@ class Lengths:
         return next(filter(None, found), None)
 
     def add(self, kind: Hashable, sizes: tuple[int, ...], recipe: Recipe) -> None:
+        if _has_parts_that_may_meet(recipe.program):
+            return
         numbers, aligned, count = [*sizes], set[int](), len(sizes)
 
         def note(number: int, *, is_aligned: bool = False) -> int:
@@ -185,6 +212,9 @@ class Lengths:
             return number
 
         _remade(recipe, note, functools.partial(note, is_aligned=True))
+        for step in (x for x in recipe.program.steps if x.name in reductions.BY_NAME):
+            for number in (n for ref in step.operands for n in (ref.offset, *ref.strides)):
+                note(number, is_aligned=True)  # eager's order follows memory that no kernel has
         point = _Point(numbers, frozenset(aligned), recipe)
         if any(line.takes(point, count) for its, line in self._lines if its == kind):
             return

@@ -72,6 +72,45 @@ def test_lengths_that_only_seem_to_lie_on_a_line(name, randn):
     stream(IRREGULAR[name], [20, 24, 16, 64, 48, 32, 27, 41, 18, 33], randn)
 
 
+def erased(x, text):
+    y = x * 2
+    y[:, text.shape[1]] = 0
+    return y[:, 30] + 1
+
+
+def written_twice(x, text):
+    x[:, text.shape[1] : text.shape[1] + 1] *= 2
+    x[:, 30:31] += 1
+    return x
+
+
+def picked(x, text):
+    ones = x[:, :1].expand(-1, text.shape[1], -1)
+    return torch.cat([ones, x[:, 1:2], x[:, :1].expand(-1, 40, -1)], 1).sin()[:, 30] + 1
+
+
+def flagged(x, text):
+    return torch.where(torch.full_like(x, text.shape[1] - 30, dtype=torch.bool), x, -x) * 2
+
+
+@pytest.mark.parametrize("function", [erased, written_twice, picked, flagged])
+def test_what_happens_at_one_length_between_is_not_missed(function, randn):
+    fast = pf.fuse(function)
+    for length in 10, 11, 12, 13, 14, 60, 20, 30:
+        fusing.check(fast, function, (randn(2, 80, 64), randn(2, length, 64)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32])
+def test_a_norm_follows_the_alignment_of_memory_that_only_eager_has(randn):
+    def function(x, extra):
+        both = torch.cat([extra, (x * 1.1).flatten()])
+        return F.layer_norm(both[len(extra) :].view(7, 256), (256,))
+
+    fast = pf.fuse(function)
+    for length in 12, 16, 48, 64, 80, 53:
+        fusing.check(fast, function, (randn(7, 256), randn(length)))
+
+
 def test_a_sum_keeps_its_order_for_few_rows(randn):
     def function(x, text):
         return (x.float().repeat(1, 1, 16) * 1.1).sum(-1)
