@@ -59,6 +59,9 @@ def unpatch(model: Model) -> Model:
 
     Given a module inside a patched model, this leaves just that part to eager.
     """
+    for replays in {getattr(group, "replays", None) for group in groups_in(model)}:
+        if isinstance(replays, replay.Replays):
+            replays.clear()
     for module, forward in patched_modules(model):
         slots.uninstall(module, forward)
     if isinstance(model, Module) and _is_inside_region(model):

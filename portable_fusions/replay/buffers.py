@@ -21,6 +21,11 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
+def _fills_its_memory(tensor: torch.Tensor) -> bool:
+    is_dense = not layout.may_overlap_itself(tensor.shape, tensor.stride())
+    return is_dense and tensor.numel() == _whole(tensor).numel() > 0
+
+
 def _is_plain(tensor: torch.Tensor, where: torch.device) -> bool:
     is_usual = type(tensor) in PLAIN and tensor.layout == torch.strided and tensor.device == where
     return is_usual and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
@@ -60,12 +65,11 @@ class Buffers:
         first, geometry = sharers[0], (result.shape, result.stride(), result.storage_offset())
         if result.dtype != results[first].dtype:
             raise Unsupported("its results view one memory in two dtypes")
-        is_dense = not layout.may_overlap_itself(*geometry[:2])
-        if sharers == [position] and is_dense and result.numel() == _whole(result).numel() > 0:
-            self._outputs[first] = result.new_empty_strided(*geometry[:2])
-            return lambda copies: copies[first]
+        owner = next((results[i] for i in sharers if _fills_its_memory(results[i])), None)
         if position == first:
-            self._outputs[first] = torch.empty_like(_whole(result))
+            self._outputs[first] = torch.empty_like(_whole(result) if owner is None else owner)
+        if result is owner:
+            return lambda copies: copies[first]
         return lambda copies: copies[first].as_strided(*geometry)
 
     def work(self, run: Callable[..., Any], inputs: Sequence[Any]) -> None:

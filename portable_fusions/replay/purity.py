@@ -44,6 +44,8 @@ class _Audit(aten.Listener):
             written += given.get("running_mean"), given.get("running_var")
         if not self._made.issuperset(map(aten.storage_of, _tensors(written))):
             raise Unsupported("it writes to a tensor that it was given")
+        if "as_strided" in schema.name and aten.storage_of(args[0]) not in self._made:
+            raise Unsupported("it calls as_strided on a tensor that it was given")
         result, operands = op(*args, **kwargs), _tensors([*given.values()])
         is_moved = len({each.device for each in (*operands, *_tensors(result)) if each.ndim}) > 1
         if is_moved or (schema.name == "lift_fresh" and result.device.type != "cpu"):

@@ -50,19 +50,25 @@ def _settings() -> tuple[Any, ...]:
 class _Form:
     """One trace's calls that differ only in their data and in the addresses of their weights.
 
-    ``layers`` has a graph for each set of those addresses, or else the calls that it has had.
+    For each set of those addresses, ``calls`` has a count, and then ``graphs`` a graph.
     """
 
-    def __init__(self, tensors: list[torch.Tensor], settings: Any, wanted: int) -> None:
-        self.settings = settings
+    def __init__(
+        self, tensors: list[torch.Tensor], where: Device, settings: Any, wanted: int
+    ) -> None:
+        self.where, self.settings = where, settings
         self.fits, self.wanted, self.used = compat.likeness(*tensors), wanted, 0
-        self.layers: dict[tuple[int, ...], Any] = {}
+        self.calls: dict[tuple[int, ...], int] = {}
+        self.graphs: dict[tuple[int, ...], Any] = {}
         self.buffers: Buffers | None = None
         self.size, self.is_refused = 0, False
 
     def drop(self) -> None:
         """It must then come more often, or a small budget would capture all the time."""
-        self.layers, self.buffers, self.size, self.wanted = {}, None, 0, 4 * self.wanted
+        if self.graphs:
+            self.where.record_event().synchronize()  # a replay may still be reading its buffers
+        self.calls, self.graphs, self.buffers = {}, {}, None
+        self.size, self.wanted = 0, 4 * self.wanted
 
 
 class Replays:
@@ -78,19 +84,23 @@ class Replays:
     def __call__(self, compiled: Any, name: str) -> Replayer:
         return Replayer(self, compiled, name)
 
-    def grant(self, form: _Form, size: int, where: Device) -> None:
+    def has_room(self, form: _Form) -> bool:
+        """For one more graph, if all other forms gave way."""
+        return form.size + _GRAPH_BYTES <= self.budget and len(form.graphs) < _MOST_LAYERS
+
+    def grant(self, form: _Form, size: int) -> None:
         if form.size + size > self.budget:
             raise Unsupported(f"it needs more than the {self.budget:,} bytes of graph_bytes")
         self._forms.add(form)
         form.size += size
         others = sorted((x for x in self._forms if x.size and x is not form), key=lambda x: -x.used)
         while form.size + sum(each.size for each in others) > self.budget:
-            where.record_event().synchronize()  # a replay may still be reading them
             others.pop().drop()
 
     def clear(self) -> None:
         for form in [*self._forms]:
-            form.drop()
+            with pools.pool_of(form.where).turn():
+                form.drop()
 
 
 class Replayer:
@@ -103,9 +113,8 @@ class Replayer:
         self._forms: dict[Hashable, list[_Form]] = {}
         self._where: Device | None = None
         self._is_pure = self._is_refused = False
-        self._in_vain = self._pause = (
-            0  # calls in a row with no graph to hope for, and to pass over
-        )
+        self._in_vain = 0  # calls in a row with no graph to hope for
+        self._pause = 0  # calls to pass over
         self.note: str | None = None
 
     def _sort(self, inputs: Sequence[Any]) -> Device | None:
@@ -130,10 +139,8 @@ class Replayer:
         ):
             self._is_refused, self.note = True, "its inputs are not plain tensors on one device"
         elif not (where := places.pop()).has_graphs:
-            self._is_refused, self.note = (
-                True,
-                f"this torch has no graphs for {where.handle.type} devices",
-            )
+            self._is_refused = True
+            self.note = f"this torch has no graphs for {where.handle.type} devices"
         else:
             self._where = where
         return self._where
@@ -143,30 +150,30 @@ class Replayer:
         where = None if self._is_refused or self._pause >= 0 else self._where or self._sort(inputs)
         if where is None:
             return self._run(*inputs)
-        form = self._form(inputs)
+        form = self._form(inputs, where)
         if not form or form.is_refused:  # looking for a form takes time too
             self._in_vain += 1
             self._pause = min(self._in_vain - _MOST_ALIKE, _LONGEST_PAUSE)
             return self._run(*inputs)
         self._in_vain = 0
         layer, pool = tuple([_address(inputs[i]) for i in self._weights]), pools.pool_of(where)
-        if type(calls := form.layers.get(layer, 0)) is int and calls + 1 < form.wanted:
-            if len(form.layers) >= _MOST_LAYERS:
-                form.drop()
-            form.layers[layer] = calls + 1
+        if layer not in form.graphs and (calls := form.calls.get(layer, 0)) + 1 < form.wanted:
+            if len(form.calls) >= _MOST_LAYERS:
+                form.calls = {}
+            form.calls[layer] = calls + 1
             return self._run(*inputs)
         if pool.is_in_turn() or where.is_capturing():
             return self._run(*inputs)
         with pool.turn():
-            graph, buffers, form.used = form.layers.get(layer, 0), form.buffers, _tick()
-            if buffers and type(graph) is not int:
+            graph, buffers, form.used = form.graphs.get(layer), form.buffers, _tick()
+            if buffers and graph:
                 ledger.count(self._entry)
                 return buffers.around(graph.replay, inputs)
             results = self._run(*inputs)
             self._capture(form, layer, inputs, results, where)
             return results
 
-    def _form(self, inputs: Sequence[Any]) -> _Form | None:
+    def _form(self, inputs: Sequence[Any], where: Device) -> _Form | None:
         key = (
             *[inputs[i] for i in self._numbers],
             *[repr(inputs[i].item()) for i in self._floats],
@@ -182,20 +189,25 @@ class Replayer:
             return None
         if len(self._forms) >= _MOST_FORMS:
             self._forms = {k: v for k, v in [*self._forms.items()] if any(x.size for x in v)}
-        form = _Form(tensors, settings, _CALLS if self._weights else _CALLS_WITHOUT_WEIGHTS)
+        wanted = _CALLS if self._weights else _CALLS_WITHOUT_WEIGHTS
+        form = _Form(tensors, where, settings, wanted)
         self._forms[key] = [*alike, form]
         return form
 
     def _capture(self, form: _Form, layer: Any, inputs: Any, results: Any, where: Device) -> None:
         if reason := pools.obstacle(where) or stock.eager().foreign_override():
-            form.layers[layer], self.note = 0, reason
+            form.calls[layer], self.note = 0, reason
+            return
+        if form.graphs and not self._replays.has_room(form):  # its weights may have been replaced
+            form.drop()
+            self.note = f"it needs more than the {self._replays.budget:,} bytes of graph_bytes"
             return
         with costs.spent("checks", f"a graph of {self._name}") as verdict, ledger.suspended():
             try:
                 if not self._is_pure:
                     purity.require(*self._traced, inputs)
                     self._is_pure = True
-                form.layers[layer] = self._captured(form, inputs, results, where)
+                form.graphs[layer] = self._captured(form, inputs, results, where)
                 verdict.append(_REPLAYED.reason)
             except Exception as error:  # it is someone else's kernels, in a capture
                 form.drop()
@@ -206,7 +218,7 @@ class Replayer:
 
     def _captured(self, form: _Form, inputs: Any, results: Any, where: Device) -> Any:
         buffers = form.buffers or Buffers(inputs, self._copied, results, where.handle)
-        self._replays.grant(form, _GRAPH_BYTES + buffers.size * (not form.buffers), where)
+        self._replays.grant(form, _GRAPH_BYTES + buffers.size * (not form.buffers))
         pool = pools.pool_of(where)
         [graph] = pools.twice(where, pool.capture, lambda cut: buffers.work(self._run, inputs))
         for ours, its in zip(buffers.around(graph.replay, inputs), results, strict=True):

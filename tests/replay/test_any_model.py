@@ -116,7 +116,7 @@ def test_results_that_share_memory_still_do(randn):
     class Parts(Block):
         def forward(self, x):
             both = F.silu(self.up(x)) * 2
-            return both[:, :8], both.mT, x * 3 + 1, x.shape[0]
+            return both[:, :8], both, both.mT, x * 3 + 1, x.shape[0]
 
     eager = Parts().to(randn(1).device, torch.bfloat16)
     model = pf.patch(copy.deepcopy(eager), graphs=True)
@@ -125,6 +125,7 @@ def test_results_that_share_memory_still_do(randn):
         for both in zip(ours, its, strict=True):
             assert_identical(*both)
         assert (sharing(ours), rows) == (sharing(its), 20)
+        ours[1].detach_()  # which a view refuses
     assert "graph_replay" in {kernel for _, kernel, _ in counts(model)}
 
 
@@ -157,6 +158,34 @@ def test_an_effect_happens_once_a_call(kind, reason, pair, randn):
     for both in zip(*found, strict=True):
         assert_identical(*both)
     assert reason in notes(model)
+
+
+def test_memory_outside_an_input_is_not_read_from_its_copy(pair, randn):
+    class Strided(Block):
+        def forward(self, x):
+            return super().forward(x) + x.as_strided((20, 32), (32, 1), 0)
+
+    (eager, model), both = pair(Strided), randn(2, 20, 32)
+    replays(eager, model, [both[0]] * 5 + [both[1]])
+    assert "as_strided" in notes(model)
+
+
+@thorough
+def test_the_graphs_of_replaced_weights_give_way(pair, randn):
+    (eager, model), kept = pair(graph_bytes=4 * traces._GRAPH_BYTES), []
+    for _ in range(4):
+        kept.append(model[1].up.weight.data)
+        for each in (eager, model):
+            each[1].up.weight.data = -each[1].up.weight.data
+        replays(eager, model, [randn(20, 32) for _ in range(16)])
+    assert replays(eager, model, [randn(20, 32)]) == 2
+
+
+def test_unpatching_frees_the_buffers_at_once(warm):
+    held = [weakref.ref(each) for each in gc.get_objects() if type(each) is buffers.Buffers]
+    alive = sum(each() is not None for each in held)
+    pf.unpatch(warm[1])
+    assert sum(each() is not None for each in held) < alive
 
 
 def test_a_capture_earns_its_place(pair, randn, monkeypatch):
