@@ -1,6 +1,10 @@
 """``pf.compare``."""
 
+import collections
+import copy
 import dataclasses
+import random
+import threading
 
 import numpy as np
 import pytest
@@ -90,3 +94,92 @@ def test_the_same_code_gets_no_ratio(model, randn):
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match="Module or a pipeline"):
         pf.compare(torch.sin, torch.ones(1))
+
+
+class Wrapping(nn.Module):
+    def __init__(self, wrap=lambda module, y, x: y):
+        super().__init__()
+        self.up, self.wrap = nn.Linear(32, 32), wrap
+
+    def forward(self, x):
+        return self.wrap(self, F.silu(self.up(x)) * x, x)
+
+
+def on_the_fifth_call(module, y, x):
+    module.calls = getattr(module, "calls", 0) + 1
+    return y + module.up.bias.data.mul_(2) if module.calls == 5 else y
+
+
+WRITERS = {
+    "in place": lambda: Wrapping(lambda module, y, x: y + module.up.bias.mul_(2)),
+    "later, through data": lambda: Wrapping(on_the_fifth_call),
+    "by a move": lambda: Wrapping(lambda module, y, x: module.half().float() and y),
+    "by an op": lambda: Wrapping(
+        lambda m, y, x: y + F.embedding(x[0, :1].long() * 0, m.up.weight, max_norm=0.1)
+    ),
+    "with a history": lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(32, 32)), Wrapping()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:portable_fusions")
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_model_that_writes_to_its_parameters_keeps_them(name):
+    model = WRITERS[name]()
+    with torch.set_grad_enabled(name == "with a history"):
+        model(torch.randn(4, 32))
+    before = copy.deepcopy(model.state_dict())
+    model.apply(lambda module: vars(module).pop("calls", None))
+    found = pf.compare(model, torch.randn(4, 32))
+    assert (found.identical, found.repeatable) == (True, True)
+    for key, value in model.state_dict().items():
+        assert_identical(value, before[key])
+
+
+def test_a_lazy_parameter_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(32), Wrapping())
+    assert pf.compare(model, torch.randn(4, 32)).identical
+    assert model[0].has_uninitialized_params()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    y: torch.Tensor
+
+
+RESULTS = {
+    "slots": lambda y, x: Slotted(y),
+    "deque": lambda y, x: collections.deque([y]),
+    "generator": lambda y, x: (y for _ in range(2)),
+    "an argument": lambda y, x: x.copy_(y) is None,
+    "conjugate": lambda y, x: torch.fft.fft(y).conj(),
+    "nested": lambda y, x: torch.nested.as_nested_tensor([y, y[:3]]),
+    "quantized": lambda y, x: torch.quantize_per_tensor(y, 1e-5, 0, torch.qint32),
+    "sparse": lambda y, x: y.to_sparse(),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", RESULTS)
+def test_any_result_is_compared(name):
+    for noise, expected in (lambda: 0, True), (random.Random(0).random, False):
+        model = Wrapping(lambda module, y, x, noise=noise: RESULTS[name](y + noise(), x))
+        with pf.mode("off"):
+            assert pf.compare(model, torch.randn(4, 32)).identical is expected
+
+
+def test_a_nan_in_an_array_is_seen():
+    model = Wrapping(lambda module, y, x: (y * torch.nan).numpy())
+    with pf.mode("off"):
+        assert not pf.compare(model, torch.randn(4, 32)).finite
+
+
+def test_what_cannot_be_copied_or_compared_is_refused():
+    model, x = Wrapping(lambda module, y, x: object()), torch.randn(4, 32)
+    with pytest.raises(ValueError, match="nothing to compare"):
+        pf.compare(model, x)
+    model.forward = lambda x, stock=model.forward: stock(x)
+    with pytest.raises(ValueError, match="would still run the original"):
+        pf.compare(model, x)
+    model.lock = threading.Lock()
+    with pytest.raises(TypeError, match="deepcopy fails: cannot pickle"):
+        pf.compare(model, x)

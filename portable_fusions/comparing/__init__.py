@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,15 @@ import torch
 
 from portable_fusions import device
 from portable_fusions.capture.tracing import given_to
+from portable_fusions.comparing import copies, results
 from portable_fusions.device import Device
 from portable_fusions.patching import patch, unpatch
 from portable_fusions.regions.finding import modules_of
 from portable_fusions.regions.forwards import patched_modules
 from portable_fusions.regions.reporting import Report, report
-from portable_fusions.verify import bits
 
 _WARM_UPS, _TIMED = 4, 5  # calls. Traces, convolutions and graphs have settled after the first four
+_HOST = "cpu", "meta"
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,39 +58,60 @@ class Comparison:
 def compare(model: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     """Call a module or a pipeline eager and patched with these arguments, without gradients.
 
-    Both are copies that share its parameters, and each call gets copies of the arguments and the
-    same random state. A model that is patched already is compared as it is, with its graphs.
+    Both are copies, which share its parameters unless it writes to them. Each call gets copies of
+    the arguments and the same random state. A patched model is compared as it is, with its graphs.
     """
     weights = [weight for module in modules_of(model) for weight in module.parameters(False)]
+    shared = [each for each in weights if not torch.nn.parameter.is_lazy(each)]
     devices = device.of_tensors([*weights, *given_to(args, kwargs)])
+    if all(each.handle.type in _HOST for each in devices):  # offloading may take it to a GPU
+        devices.add(device.available()[0])
+    call = functools.partial(_call, devices, args, kwargs)
+    copies.require_own_code(model, shared)
+    twin = functools.partial(copies.of, model, () if _writes(model, shared, call) else shared)
 
-    def twin() -> Any:
-        return copy.deepcopy(model, {id(weight): weight for weight in weights})
-
-    def call(contender: Any) -> tuple[float, list[Any]]:
-        computed = (x for x in given_to(args, kwargs) if torch.is_tensor(x) and x.grad_fn)
-        given, named = copy.deepcopy(
-            (args, kwargs), {id(x): copy.deepcopy(x.detach()) for x in computed}
-        )
-        with torch.no_grad(), _same_draws(devices):
-            start = _clock(devices)
-            result = contender(*given, **named)
-            return (_clock(devices) - start) * 1e3, [*_leaves(result, {})]
-
-    eager, patched = unpatch(twin()), twin() if patched_modules(model) else patch(twin())
     _, control = call(unpatch(twin()))
+    eager, patched = unpatch(twin()), twin() if patched_modules(model) else patch(twin())
     times: list[tuple[float, float]] = []
     identical = repeatable = finite = True
     for turn in range(_WARM_UPS + _TIMED):
         order = -1 if turn % 2 else 1  # which cancels a card's drift
         (eager_ms, expected), (patched_ms, found) = [*map(call, (eager, patched)[::order])][::order]
-        identical &= _are_identical(found, expected)
+        identical &= results.are_identical(found[0] + found[1], expected[0] + expected[1])
         if not turn:
-            repeatable, control = _are_identical(control, expected), []
-            finite = not any(each.isnan().any() for each in expected if torch.is_tensor(each))
+            repeatable = results.are_identical(control[0] + control[1], expected[0] + expected[1])
+            finite = not any(each.isnan().any() for each in expected[0] if torch.is_tensor(each))
+            del control
         times.append((eager_ms, patched_ms))
     eager_ms, patched_ms = map(statistics.median, zip(*times[_WARM_UPS:], strict=True))
     return Comparison(identical, repeatable, finite, eager_ms, patched_ms, report(patched))
+
+
+def _writes(model: Any, shared: list[Any], call: Callable[..., Any]) -> bool:
+    """Whether these calls would change a parameter. A rehearsal is stopped before it does."""
+    twin = unpatch(copies.of(model, shared))
+    try:
+        for _ in range(_WARM_UPS + _TIMED):
+            call(twin, copies.Sparing(shared))
+    except copies.Written:
+        return True
+    return False
+
+
+def _call(
+    devices: set[Device], args: Any, kwargs: Any, contender: Any, watch: Any = None
+) -> tuple[float, tuple[list[Any], list[Any]]]:
+    """Its milliseconds, with the leaves of its result and of its arguments, which it may change."""
+    args, kwargs = copies.of((args, kwargs))
+    with torch.no_grad(), _same_draws(devices), watch or contextlib.nullcontext():
+        start = _clock(devices)
+        result = contender(*args, **kwargs)
+        result = [*result] if isinstance(result, Iterator) else result
+        elapsed = _clock(devices) - start
+    leaves = results.leaves(result)
+    if all(type(each) is int for each in leaves):
+        raise ValueError(f"the model returns a {type(result).__name__} with nothing to compare")
+    return elapsed * 1e3, (leaves, results.leaves((args, kwargs)))
 
 
 def _clock(devices: set[Device]) -> float:
@@ -102,35 +124,6 @@ def _clock(devices: set[Device]) -> float:
 def _same_draws(devices: set[Device]) -> Iterator[None]:
     with contextlib.ExitStack() as states:
         states.enter_context(torch.random.fork_rng([]))
-        for each in (x.handle for x in devices if x.handle.type not in ("cpu", "meta")):
+        for each in (x.handle for x in devices if x.handle.type not in _HOST):
             states.enter_context(torch.random.fork_rng([each], device_type=each.type))
         yield
-
-
-def _leaves(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """The tensors, bytes and constants of a result, such as an output class or a list of images."""
-    if torch.is_tensor(value):
-        yield value if value.layout == torch.strided else value.to_dense()
-    elif hasattr(value, "tobytes"):
-        yield value.tobytes()
-    elif isinstance(value, str | bytes | int | float | complex | None):
-        yield repr(value)
-    elif id(value) not in seen and not callable(value):
-        seen[id(value)] = value
-        if isinstance(value, Mapping):
-            value = [*value.items()]
-        parts = (
-            value if isinstance(value, tuple | list) else getattr(value, "__dict__", {}).values()
-        )
-        yield len(parts)
-        for part in parts:
-            yield from _leaves(part, seen)
-
-
-def _are_identical(found: list[Any], expected: list[Any]) -> bool:
-    return len(found) == len(expected) and all(
-        bits.are_identical(a, b)
-        if torch.is_tensor(a) and torch.is_tensor(b)
-        else type(a) is type(b) and a == b
-        for a, b in zip(found, expected, strict=True)
-    )
