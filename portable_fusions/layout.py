@@ -109,3 +109,10 @@ def _reachable(distance: int, steps: list[tuple[int, int]]) -> bool:
     reach = sum(length * times for length, times in shorter)
     counts = range(max(0, -((reach - distance) // step)), min(most, distance // step) + 1)
     return any(_reachable(distance - count * step, shorter) for count in counts)
+
+
+def empty_as(tensor: torch.Tensor) -> torch.Tensor:
+    """With its strides and its alignment."""
+    skip = tensor.data_ptr() % WIDEST_ACCESS // tensor.element_size()
+    memory = tensor.new_empty(skip + extent(tensor.shape, tensor.stride()))
+    return memory.as_strided(tensor.shape, tensor.stride(), skip)

@@ -19,6 +19,7 @@ from portable_fusions.runtime.fused import Fused
 from portable_fusions.runtime.handwritten import Projections
 from portable_fusions.runtime.planning import Request
 from portable_fusions.runtime.plans import Plan
+from portable_fusions.runtime.plugged import Pluggable
 from portable_fusions.runtime.shards import Sharding
 from portable_fusions.spec import PLAIN, ArgumentError, Decision, Shape, Tensors, Unsupported
 
@@ -150,6 +151,14 @@ class _Expression(Fused):
         return super().new_plan(request)
 
 
+class _OwnExpression(Pluggable, _Expression):
+    pass
+
+
+class _OwnProjections(Pluggable, Projections):
+    pass
+
+
 class Op:
     """What the public ops add to a :class:`Fused`: ``out``, DTensors, and torch.compile."""
 
@@ -229,7 +238,7 @@ def _halved(x: Shape) -> Shape:
 
 
 def _op(name: str, eager: Callable[..., Any], calls: str, shape: Any, *, rows: bool) -> Op:
-    return Op(_Expression(name, eager, calls.split()), Sharding(shape, whole_rows=rows))
+    return Op(_OwnExpression(name, eager, calls.split()), Sharding(shape, whole_rows=rows))
 
 
 SWIGLU = _op("swiglu", _swiglu, "silu", layout.broadcast, rows=False)
@@ -239,10 +248,10 @@ LAYER_NORM_MODULATE = _op(
     "layer_norm_modulate", _layer_norm_modulate, "layer_norm", layout.broadcast, rows=True
 )
 RMS_NORM_ROPE = _RotatingOp(
-    _Expression("rms_norm_rope", _rms_norm_rope, ["rms_norm"]),
+    _OwnExpression("rms_norm_rope", _rms_norm_rope, ["rms_norm"]),
     Sharding(layout.broadcast, whole_rows=True),
 )
-LINEAR_SWIGLU = Op(Projections("linear_swiglu", SWIGLU.fused, "silu"))
+LINEAR_SWIGLU = Op(_OwnProjections("linear_swiglu", SWIGLU.fused, "silu"))
 
 # A function's positional parameters are its op's tensors; the others are ``eps`` and ``out``.
 PUBLIC: dict[Callable[..., torch.Tensor], Op] = {

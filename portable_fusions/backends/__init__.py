@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import os
-import warnings
 from collections.abc import Iterable
 
 from portable_fusions import device as devices
@@ -91,10 +90,7 @@ def _load(device: Device) -> Registry:
 
 
 def _plugin_for(device: Device) -> Plugin:
-    found = plugins.load(device.vendor)
-    for plugin in found:
-        if plugin.problem:
-            warnings.warn(f"portable_fusions: {plugin.complaint()}", RuntimeWarning, stacklevel=2)
+    found = plugins.warned_of(plugins.load(device.vendor))
     for plugin in found:
         if not plugin.problem:
             if reason := plugin.refuses(device.handle):

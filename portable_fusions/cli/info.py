@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "ipex": ipex.describe(),
         "plugins": [
             {"name": each.name, "package": each.package, "problem": each.problem}
-            for each in plugins.load()
+            | ({"kernels": [*each.kernels]} if each.group == plugins.KERNELS else {})
+            for each in (*plugins.load(), *plugins.load_kernels())
         ],
         "devices": [_capabilities(where) for where in devices],
     }
@@ -74,7 +75,8 @@ def show(document: dict[str, Any], console: Console) -> None:
         console.print(f"IPEX {found['version']} {fit} this torch. {found['advice']}")
     for plugin in document["plugins"]:
         state = f"skipped: {plugin['problem']}" if plugin["problem"] else "loaded"
-        console.print(f"Backend {plugin['name']} of {plugin['package']}: {state}")
+        kind = "Kernels for" if "kernels" in plugin else "Backend"
+        console.print(f"{kind} {plugin['name']} of {plugin['package']}: {state}")
     for entry in document["devices"]:
         console.print(f"\n{display.device_line(entry)}", style="bold")
         if entry["no_kernels_because"]:

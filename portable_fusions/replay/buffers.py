@@ -46,7 +46,7 @@ class Buffers:
             raise Unsupported("a tensor is not a plain one on its device")
         if any(each.requires_grad or aten.storage_of(each) in given for each in made):
             raise Unsupported("a result is a view of an input, or needs gradients")
-        self._inputs = {position: _like(inputs[position]) for position in copied}
+        self._inputs = {position: layout.empty_as(inputs[position]) for position in copied}
         self._fills = [(position, _filler(each)) for position, each in self._inputs.items()]
         self._outputs: dict[int, torch.Tensor] = {}  # by the first result that is in that memory
         self._makers = [self._maker(results, position) for position in range(len(results))]
@@ -85,13 +85,6 @@ class Buffers:
         replay()
         copies = {position: output.clone() for position, output in self._outputs.items()}
         return [make(copies) for make in self._makers]
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    """With its strides and its alignment."""
-    skip = tensor.data_ptr() % layout.WIDEST_ACCESS // tensor.element_size()
-    memory = tensor.new_empty(skip + layout.extent(tensor.shape, tensor.stride()))
-    return memory.as_strided(tensor.shape, tensor.stride(), skip)
 
 
 def _filler(buffer: torch.Tensor) -> Callable[[torch.Tensor], Any]:

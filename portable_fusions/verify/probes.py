@@ -63,7 +63,7 @@ def _among(*values: float) -> Make:
 
 
 # Kinds of data. Each has what a reduction reads, and then what the other loads take in turn.
-_KINDS: tuple[tuple[Make, ...], ...] = (
+KINDS: tuple[tuple[Make, ...], ...] = (
     (_normal(), _normal(std=2.0)),
     (_normal(mean=40.0), _every_value, _normal()),
     (Samples.heavy_tailed, _normal(), _every_value),
@@ -180,7 +180,7 @@ class _Probe(Binding):
         make = Samples(load.dtype, position, self._where.handle)
         width = self._laid_out(load.place, 0).width
         kinds = []
-        for reduced, *others in _KINDS:
+        for reduced, *others in KINDS:
             rows = (
                 max(48, self._each)
                 if reduced is Samples.edge_rows and self._reduced
@@ -335,7 +335,7 @@ class _TileProbe(_Probe):
         self._jump = self._breadth * self._pitch
 
     def _rows(self, data: list[torch.Tensor]) -> Shape:
-        tiles = len(_KINDS) * self._each // (self._height * self._breadth)
+        tiles = len(KINDS) * self._each // (self._height * self._breadth)
         return tiles, *[1] * (len(self._kernel.body.rows) - 3), self._height, self._breadth
 
     def place(self, buffer: int, access: Access, *, is_store: bool) -> tuple[Hashable, Access]:

@@ -1,0 +1,69 @@
+"""Gives a public op's call to a plug-in's kernel, once the gate has admitted it for that layout."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from portable_fusions import compat, layout
+from portable_fusions.backends import plugins
+from portable_fusions.runtime import ledger, obstacles, planning
+from portable_fusions.runtime.fused import Fused
+from portable_fusions.runtime.planning import Request
+from portable_fusions.runtime.plans import Plan
+from portable_fusions.spec import DTYPES, Decision, Tensors, Unsupported
+from portable_fusions.verify import foreign, gate, stock
+
+
+class Pluggable(Fused):
+    """A plug-in's kernel goes before the library's own."""
+
+    def new_plan(self, request: Request) -> Plan:
+        is_final = True
+        offered = plugins.kernels_for(request.where.vendor)
+        for plugin in (each for each in offered if self.name in each.kernels):
+            try:
+                return _plan(request, plugin, self.context())
+            except Unsupported as refusal:
+                is_final &= not isinstance(refusal, gate.Deferred)
+        plan = super().new_plan(request)
+        return plan._replace(is_final=plan.is_final and is_final)
+
+
+def _plan(request: Request, plugin: plugins.Plugin, context: Hashable) -> Plan:
+    op, where, tensors, others = str(request.name), request.where, request.tensors, request.others
+    name, function = f"{plugin.package}.{op}", plugin.kernels[op]
+    request.check()
+    if reason := gate.rejection(where, name) or stock.eager().override_of(request.calls):
+        raise Unsupported(reason)
+    are_floats = all(x.dtype in DTYPES and x.device == where.handle for x in tensors)
+    if request.varies or compat.is_autocasting(where.handle.type) or not are_floats:
+        raise Unsupported(
+            "a plug-in takes floats on one device, with fixed numbers and no autocast"
+        )
+
+    def kernel(*given: Any) -> Any:
+        return function(*given, *others)
+
+    def eager(*given: Any) -> Any:
+        return planning.eagerly(request.function, *given, *others)
+
+    def examine() -> int:
+        try:
+            return foreign.check(kernel, eager, tensors)
+        except gate.KernelFault as fault:  # it is then trusted with no layout
+            gate.reject(where, name, name, str(fault), has_rival=False)
+            obstacles.forget()
+            raise Unsupported(str(fault)) from None
+
+    question = name, context, repr(others), *map(layout.view_of, tensors)
+    compared = gate.admit(where, question, name, examine)
+    decision = Decision(name, gate.VERIFIED)
+    entry = ledger.entry(op, decision)
+
+    def run(given: Tensors, addresses: list[int]) -> Any:
+        ledger.count(entry)
+        with where.entered_if_needed():
+            return kernel(*given)
+
+    return Plan(decision, run, compared=compared)
