@@ -14,7 +14,7 @@ TRITON ?= triton
 BIN := $(VENV)/bin
 NOX := $(BIN)/nox -f ci/noxfile.py
 
-.PHONY: demo test lint ci
+.PHONY: demo test lint prove ci
 
 demo: $(VENV)/.demo
 	$(BIN)/portable-fusions compare
@@ -25,6 +25,10 @@ test: $(VENV)/.dev
 
 lint: $(VENV)/.dev
 	$(NOX) -s lint
+
+# On a GPU: writes the record to send in.
+prove: $(VENV)/.dev
+	$(BIN)/python -m ci.hardware $(BACKEND)
 
 # One cell of the matrix or, with no CELL, their list.
 ci: $(VENV)/.dev

@@ -124,7 +124,7 @@ def add_cells_of(vendor: str) -> None:
 
     @nox.session(python=False, name=f"hardware-{vendor}")
     def hardware(session: nox.Session) -> None:
-        """On the vendor's GPU: write its record, fuse a model, and run the test suite."""
+        """On the vendor's GPU: write its record, and run the test suite."""
         run(session, "ci.hardware", vendor)
         run(session, "ci.support_table")
         suite(session, TEST_ON=vendor)

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from ci import hardware
+from portable_fusions import cli
+from portable_fusions.cli.workloads.presets import ALL_PRESETS
 from tests.support.processes import ROOT, python
 
 RECORD = {
@@ -47,28 +49,46 @@ def test_the_suite_fails_without_the_vendors_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("vendor", "verified", "compared", "fused", "problem"),
+    ("vendor", "failing", "problem"),
     [
-        ("rocm", "passed", "passed", 9, None),
-        ("xpu", "passed", "passed", 9, "no xpu GPU"),
-        ("rocm", "passed", "passed", 0, "nothing was fused"),
-        ("rocm", "passed", "failed", 9, "output differs"),
-        ("rocm", "failed", "passed", 9, "a kernel differs"),
+        ("rocm", None, None),
+        ("xpu", None, "no xpu GPU"),
+        ("rocm", "verify", "not passed: verify."),
+        ("rocm", "sd1.5", "not passed: sd1.5."),
+        ("rocm", "pytest", "not passed: random programs."),
+        ("rocm", "bench", "not passed: bench."),
     ],
 )
-def test_the_hardware_cell(vendor, verified, compared, fused, problem, monkeypatch, tmp_path):
-    documents = {
-        "verify": {**RECORD, "status": verified},
-        "compare": {"status": compared, "report": {"fused": fused, "eager": 0}},
-    }
+def test_the_hardware_command_writes_one_record(vendor, failing, problem, monkeypatch, tmp_path):
+    def run(line, *, timeout, **options):
+        if failing == "bench" in line:
+            raise subprocess.TimeoutExpired(line, timeout)
+        orders = ["everywhere", *(["only here"] if "sd1.5" in line else [])]
+        status = "failed" if failing in line else "passed"
+        document = {**RECORD, "status": status, "orders_found": orders}
+        return SimpleNamespace(returncode=failing in line, stdout=json.dumps(document))
+
     (tmp_path / "rocm").mkdir()
     monkeypatch.setattr(hardware, "RECORDS", tmp_path)
-    monkeypatch.setattr(hardware, "command", lambda name, *options: documents[name])
+    monkeypatch.setattr(subprocess, "run", run)
     monkeypatch.setattr(hardware.backends, "available", lambda: [SimpleNamespace(vendor="rocm")])
+    monkeypatch.setattr(hardware.backends, "refusal", lambda gpu: None)
     outcome = hardware.main(vendor)
     assert outcome is None if problem is None else problem in outcome
-    written = [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.json")]
-    assert written == ["rocm/records/amd-b-mi300x-torch-2.14.0-rocm7.2.json"] * (vendor == "rocm")
+    written = {str(path.relative_to(tmp_path)): path for path in tmp_path.rglob("*.json")}
+    assert [*written] == ["rocm/records/amd-b-mi300x-torch-2.14.0-rocm7.2.json"] * (
+        vendor == "rocm"
+    )
+    for record in (json.loads(path.read_text()) for path in written.values()):
+        assert record["orders_found"] == ["everywhere", "only here"]
+        assert [*record["parts"]] == ["random programs", *hardware.MODELS, "bench"]
+
+
+def test_the_hardware_commands_options_are_those_of_the_command_line():
+    for name, options in hardware.MODELS.items():
+        assert name in ALL_PRESETS
+        assert cli._parser().parse_args(["compare", name, *options]).model == name
+    assert cli._parser().parse_args(["bench", *hardware.BENCH]).rounds
 
 
 @pytest.fixture

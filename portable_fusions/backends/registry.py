@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions.kernels.orders import GroupOrder, NormOrder, SumOrder
+from portable_fusions.kernels.orders import GroupOrder, NormOrder, Seen, SumOrder
 from portable_fusions.kernels.tuning import Tuning
 
 TABLE = "table"  # in place of a formula: look the result up among all that eager gives
@@ -27,7 +27,8 @@ class Spelling(NamedTuple):
 class Registry:
     """``libraries`` have the functions that formulas call as ``lib``.
 
-    ``target`` is Triton's name for the device's compiler.
+    ``target`` is Triton's name for the device's compiler. ``seen`` has orders from a hardware
+    record, which go before the others.
     """
 
     tuning: Tuning
@@ -39,3 +40,4 @@ class Registry:
     name: str = ""
     target: str = ""
     group_norms: tuple[GroupOrder, ...] = ()
+    seen: tuple[Seen, ...] = ()

@@ -16,6 +16,7 @@ from portable_fusions import __version__, backends
 from portable_fusions.backends import ipex
 from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.spec import DTYPES, dtype_name
+from portable_fusions.verify import search
 
 DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}
 
@@ -77,6 +78,11 @@ def describe_device(where: Device) -> dict[str, Any]:
         "registry": None if refusal else backends.for_device(where).name,
         "no_kernels_because": refusal,
     }
+
+
+def orders_found(where: Device) -> list[str]:
+    """Each as Python, for a registry's ``seen``."""
+    return [*map(repr, search.found(where))]
 
 
 def versions() -> dict[str, str | None]:

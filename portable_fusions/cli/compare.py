@@ -100,6 +100,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "random_weights": name in ALL_PRESETS,
         "device": common.describe_device(where),
         "mode": mode,
+        "orders_found": common.orders_found(where),
         **{key: getattr(arguments, key) for key in ("dtype", "blocks", "seed", "strict")},
         **result,
     }

@@ -12,13 +12,13 @@ from rich.console import Console
 
 from portable_fusions import backends
 from portable_fusions.cli import display
-from portable_fusions.cli.common import choose_device, describe_device, sampler
+from portable_fusions.cli.common import choose_device, describe_device, orders_found, sampler
 from portable_fusions.cli.workloads.cases import CASES, PRIMITIVES, Case
 from portable_fusions.device import Device
 from portable_fusions.runtime import modes, obstacles
 from portable_fusions.runtime.plans import Plan
 from portable_fusions.spec import DTYPES, dtype_name
-from portable_fusions.verify import gate, products, search
+from portable_fusions.verify import gate, products
 
 DEFAULT_DEVICE = "default: the first GPU"
 TOKENS = 257
@@ -46,8 +46,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     status = "passed" if any(check["values_compared"] for check in checks) else "no kernels"
     if any(check["fault"] for check in checks):
         status = "failed"
-    orders = [each._asdict() | {"order": repr(each.order)} for each in search.found(where)]
-    device = describe_device(where)
+    device, orders = describe_device(where), orders_found(where)
     return {"status": status, "device": device, "checks": checks, "orders_found": orders}
 
 
@@ -86,7 +85,7 @@ def show(document: dict[str, Any], console: Console) -> None:
     rows = [(c["op"], c["kernel"], c["dtype"], c["width"], _outcome(c)) for c in checks]
     console.print(display.table(("op", "kernel", "dtype", "width", "values"), rows))
     for each in document["orders_found"]:
-        console.print("Found on this device, for {op} of width {width}: {order}".format(**each))
+        console.print(f"The registry lacks this order: {each}")
     if failed := sum(bool(check["fault"]) for check in checks):
         console.print(f"{failed} of {len(checks)} checks FAILED. The gate keeps such kernels out.")
     else:

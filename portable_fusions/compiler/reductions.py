@@ -16,8 +16,8 @@ from portable_fusions import layout
 from portable_fusions.backends.registry import Registry
 from portable_fusions.compiler import indexing
 from portable_fusions.compiler.program import Ref
-from portable_fusions.kernels.orders import ANY_ROWS, NormOrder, Tree
-from portable_fusions.spec import Shape, Unsupported
+from portable_fusions.kernels.orders import ANY_ROWS, NormOrder, Seen, Tree
+from portable_fusions.spec import Shape, Unsupported, dtype_name
 
 WIDEST_TILE = 8192
 _SETTLED = 1024  # rows, from which their number changes no order
@@ -145,6 +145,13 @@ class Sought(NamedTuple):
     width: int
 
 
+def as_seen(seen: Seen) -> Order:
+    if isinstance(seen.order, NormOrder):
+        return Order(seen.width, seen.rows, seen.order, seen.order.threads)
+    assert isinstance(seen.order, Tree)
+    return Order(seen.width, seen.rows, tree=seen.order)
+
+
 def can_be_found(reduction: Reduction, dtype: torch.dtype, rows: Rows) -> bool:
     return dtype.is_floating_point and not rows.is_strided and reduction.method != "maximum"
 
@@ -166,7 +173,10 @@ def candidates(
         found = list(_of_norm(reduction, registry, rows.number, width))
     else:
         found = list(_of_sum(reduction, registry, dtype, rows))
-    if not found and not can_be_found(reduction, dtype, rows):
+    if can_be_found(reduction, dtype, rows):
+        case = reduction.name, dtype_name(dtype), width
+        found[:0] = (as_seen(x) for x in registry.seen if x[:3] == case and rows.number in x.rows)
+    elif not found:
         raise Unsupported(f"the registry has no order for {reduction.name}")
     return list(dict.fromkeys(found))
 

@@ -154,6 +154,16 @@ class SumOrder:
         return Tree(threads, threads), alike
 
 
+class Seen(NamedTuple):
+    """Eager's ``order`` for an ``op``, as a search found it for these numbers of ``rows``."""
+
+    op: str
+    dtype: str
+    width: int
+    rows: range
+    order: NormOrder | Tree | GroupOrder
+
+
 def factor_of_mean(rows: int, width: int) -> float:
     """``mean`` multiplies by this, which is not always 1 / width."""
     return _in_fp32(_in_fp32(rows) / _in_fp32(rows * width))

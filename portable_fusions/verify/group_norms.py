@@ -29,15 +29,16 @@ def admitted(where: Device, call: GroupNorm) -> tuple[GroupNorm, int]:
     Raises as ``gate.admit`` does.
     """
     known = backends.for_device(where).group_norms
-    for _, family in itertools.groupby(known, lambda each: (each.blocks, each.lanes, each.pairs)):
+    families = itertools.groupby(known, lambda each: (each.blocks, each.lanes, each.pairs))
+    for family in (*search.seen_of_groups(where, call), *((*each,) for _, each in families)):
         with _unless_rejected():
-            return _of_family(where, call, [*family], has_rival=True)
+            return _of_family(where, call, family, has_rival=True)
     found = search.orders_of_groups(where, call, is_known=bool(known))
-    return _of_family(where, call, [*found], has_rival=False)
+    return _of_family(where, call, found, has_rival=False)
 
 
 def _of_family(
-    where: Device, call: GroupNorm, orders: list[GroupOrder], *, has_rival: bool
+    where: Device, call: GroupNorm, orders: tuple[GroupOrder, ...], *, has_rival: bool
 ) -> tuple[GroupNorm, int]:
     """These orders share their statistics, so all are out if the first has the wrong ones."""
     *others, last = norms = [call._replace(order=each) for each in orders]

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,13 +19,12 @@ from torch import Tensor
 from portable_fusions import backends
 from portable_fusions.compiler import kernel
 from portable_fusions.compiler.group_norms import GroupNorm
-from portable_fusions.compiler.reductions import Order, Sought
+from portable_fusions.compiler.reductions import Order, Sought, as_seen
 from portable_fusions.device import Device
 from portable_fusions.kernels.orders import (
     ANY_ROWS,
     GroupOrder,
-    NormOrder,
-    Tree,
+    Seen,
     factor_of_mean,
     group_orders,
 )
@@ -48,20 +47,11 @@ _ROOTS: dict[str, Root] = {
 }
 
 
-class Found(NamedTuple):
-    """Eager's ``order`` for an ``op``, seen at each of these numbers of ``rows``."""
-
-    op: str
-    dtype: str
-    width: int
-    rows: list[int]
-    order: NormOrder | Tree | GroupOrder
+_found: dict[Device, list[Seen]] = {}
 
 
-_found: dict[Device, list[Found]] = {}
-
-
-def found(where: Device) -> list[Found]:
+def found(where: Device) -> list[Seen]:
+    """The orders that the device's registry lacks."""
     return list(_found.get(where, ()))
 
 
@@ -80,23 +70,38 @@ def order(where: Device, sought: Sought, rows: int, known: Sequence[Order]) -> O
         find = functools.partial(_of_rows, where, *case)
         if fitting := _searched(where, case, name, find, is_known=bool(known)):
             break
-    [each] = fitting
-    if each in guesses:
-        return guesses[each]
-    if isinstance(each, NormOrder):
-        return Order(sought.width, counts, each, each.threads)
-    return Order(sought.width, counts, tree=each)
+    [seen] = fitting
+    return guesses.get(seen.order) or as_seen(seen)
 
 
 def _plain(order: Order) -> Any:
     return dataclasses.replace(order.norm, threads=order.threads) if order.norm else order.tree
 
 
+def seen_of_groups(where: Device, norm: GroupNorm) -> list[tuple[GroupOrder, ...]]:
+    """Those in the registry's ``seen``, each with every way to go on from its statistics."""
+    (groups, length), seen = _stand_in(norm), backends.for_device(where).seen
+    return [
+        _family(x) for x in seen if (x.op, x.width) == ("group_norm", length) and groups in x.rows
+    ]
+
+
 def orders_of_groups(where: Device, norm: GroupNorm, *, is_known: bool) -> tuple[GroupOrder, ...]:
-    """The same for GroupNorm: one order of its statistics, with each way to go on from them."""
-    shape = _MANY + norm.groups % 2, min(norm.length, _SETTLED + norm.length % 2)
-    find = functools.partial(_of_groups, where, *shape)
-    return _searched(where, ("group_norm", shape), "group_norm", find, is_known=is_known)
+    """The same for the one that a search finds. Raises as ``gate.admit`` does."""
+    find = functools.partial(_of_groups, where, *_stand_in(norm))
+    return _family(_searched(where, _stand_in(norm), "group_norm", find, is_known=is_known))
+
+
+def _stand_in(norm: GroupNorm) -> tuple[int, int]:
+    """So many groups of such a length are taken to have the same order."""
+    return _MANY + norm.groups % 2, min(norm.length, _SETTLED + norm.length % 2)
+
+
+def _family(seen: Seen) -> tuple[GroupOrder, ...]:
+    assert isinstance(seen.order, GroupOrder)
+    [(longest, threads)] = seen.order.blocks
+    blocks = ((longest if longest < _SETTLED else math.inf, threads),)
+    return group_orders(blocks, seen.order.lanes, (False, True), pairs=seen.order.pairs)
 
 
 def _searched(
@@ -109,9 +114,7 @@ def _searched(
     return gate.admit(where, ("search", question), name, examine, has_rival=not is_known)
 
 
-def _of_rows(
-    where: Device, sought: Sought, counts: range, guesses: tuple[Any, ...]
-) -> list[NormOrder | Tree]:
+def _of_rows(where: Device, sought: Sought, counts: range, guesses: tuple[Any, ...]) -> list[Seen]:
     """One order, or none if the first and the last count have different ones."""
     x, method = _probe(where, sought.dtype, _MANY, sought.width), sought.reduction.method
     ends = sorted({counts[0], counts[-1]}) if counts[0] < _SETTLED else [counts[0]]
@@ -125,22 +128,21 @@ def _of_rows(
     each, made = _first(itertools.chain(guesses, space), model, x, functools.partial(fits, ends[0]))
     if not fits(ends[-1], made):
         return []
+    its = Seen(sought.reduction.name, dtype_name(sought.dtype), sought.width, counts, each)
     if each not in guesses:
-        case = sought.reduction.name, dtype_name(sought.dtype), sought.width, ends
-        _found.setdefault(where, []).append(Found(*case, each))
-    return [each]
+        _found.setdefault(where, []).append(its)
+    return [its]
 
 
-def _of_groups(where: Device, groups: int, length: int) -> tuple[GroupOrder, ...]:
+def _of_groups(where: Device, groups: int, length: int) -> Seen:
     x = _probe(where, torch.float32, groups, length)
     _, *statistics = torch.native_group_norm(x[None], None, None, 1, groups, length, groups, 0.0)
     fits = functools.partial(_is_eagers, where, torch.cat(statistics).cpu(), torch.rsqrt)
-    space = spaces.group_norms(length if length < _SETTLED else math.inf)
-    each, _ = _first(space, spaces.group_moments, x, fits)
-    orders = group_orders(each.blocks, each.lanes, (False, True), pairs=each.pairs)
-    case = "group_norm", dtype_name(x.dtype), length, [groups]
-    _found.setdefault(where, []).append(Found(*case, orders[0]))
-    return orders
+    each, _ = _first(spaces.group_norms(length), spaces.group_moments, x, fits)
+    alike = range(2 - groups % 2, ANY_ROWS.stop, 2)
+    seen = Seen("group_norm", dtype_name(x.dtype), length, alike, each)
+    _found.setdefault(where, []).append(seen)
+    return seen
 
 
 def _space(where: Device, sought: Sought) -> tuple[Iterator[Any], Model]:

@@ -91,7 +91,7 @@ def layer_norms() -> Iterator[NormOrder]:
         yield dataclasses.replace(order, hardware_reciprocal=is_hardware, swaps_across_waves=swaps)
 
 
-def group_norms(longest: float) -> Iterator[GroupOrder]:
+def group_norms(longest: int) -> Iterator[GroupOrder]:
     """What becomes of the statistics is not settled here."""
     for pairs, (threads, lanes) in itertools.product(_EITHER, _blocks()):
         yield GroupOrder(((longest, threads),), lanes, rounds_statistics=False, pairs=pairs)

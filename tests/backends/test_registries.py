@@ -12,7 +12,7 @@ from portable_fusions.cli.workloads.cases import BY_NAME, CASES
 from portable_fusions.compiler import grouping
 from portable_fusions.compiler.choosing import Choices
 from portable_fusions.compiler.reductions import Order
-from portable_fusions.kernels.orders import NormOrder
+from portable_fusions.kernels import orders as order_types
 from portable_fusions.kernels.tuning import Tuning
 from portable_fusions.runtime.handwritten import Append, Projections
 from portable_fusions.verify import gate
@@ -197,6 +197,6 @@ def test_verify_lists_the_orders_that_the_registry_lacks(
     assert main(["verify", "--device=cpu", "--json"]) == status
     document = json.loads(capsys.readouterr().out)
     [check], orders = document["checks"], document["orders_found"]
-    assert [eval(each["order"], {"NormOrder": NormOrder}).lanes for each in orders] == lanes
+    assert [eval(each, vars(order_types)).order.lanes for each in orders] == lanes
     assert outcome in (check["fault"] or "identical")
     assert bool(check["values_compared"]) == (status == 0)

@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from portable_fusions import device as devices
+from portable_fusions.cli import common
 from portable_fusions.compiler.reductions import BY_NAME, Sought
+from portable_fusions.kernels import orders
 from portable_fusions.spec import Unsupported
-from portable_fusions.verify import search
+from portable_fusions.verify import gate, search
 from tests.support import fusing, simulation
 from tests.support.checks import thorough
 from tests.support.eager import arithmetic as do
@@ -62,6 +64,19 @@ def test_an_empty_registry_loses_no_reduction(name, randn):
 def test_another_vendors_registry_loses_none(name, randn, use_registry):
     use_registry("xpu")
     assert_in_a_kernel(name, randn(6, 1160))
+
+
+@pytest.mark.parametrize("name", ["mean", *thorough("layer_norm", "group_norm")])
+def test_a_registry_takes_what_was_found_as_it_is_printed(
+    name, randn, change_registry, checks, monkeypatch
+):
+    x = randn(6, 1160)
+    assert_in_a_kernel(name, x)
+    seen = [eval(each, vars(orders)) for each in common.orders_found(devices.of(x.device))]
+    change_registry(layer_norms=(), sums=(), group_norms=(), seen=(*seen,))
+    monkeypatch.setattr(gate, "_verdicts", {})
+    monkeypatch.delattr(search, "_first")
+    assert_in_a_kernel(name, x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,8 +157,8 @@ def test_a_drawn_order(seed, eager_is, randn):
 def test_an_order_that_changes_between_two_powers_of_two_is_found_for_each_count(eager_is, device):
     eager_is(Xpu(hardware_threads=8 * 11))
     sought = Sought("native_layer_norm", BY_NAME["native_layer_norm"][0], torch.float32, 2048)
-    orders = [search.order(devices.of(device), sought, rows, ()) for rows in (11, 12, 20)]
-    assert [(each.threads, each.rows) for each in orders] == [
+    found = [search.order(devices.of(device), sought, rows, ()) for rows in (11, 12, 20)]
+    assert [(each.threads, each.rows) for each in found] == [
         (512, range(11, 12)),
         (128, range(12, 13)),
         (128, range(16, 32)),
