@@ -13,6 +13,7 @@ import portable_fusions as pf
 from portable_fusions import device as devices
 from portable_fusions.cli.workloads import assembling, loading
 from portable_fusions.cli.workloads.workload import Job, Workload
+from portable_fusions.regions import reasons
 from tests.support import graphs
 from tests.support.checks import calls
 from tests.support.processes import ROOT, skip_unless_installed
@@ -51,6 +52,7 @@ def run_examples(page, device, folder):
     if 'backend="portable_fusions"' in source:
         skip_unless_installed()
     smaller = {'"cuda"': repr(str(device)), "4608": "8"}
+    smaller |= {"most_rows=16": "most_rows=1", "(1, 2, 5, 8, 18, 20, 23)": "(1,)"}
     if "from_pretrained" in source:
         smaller |= save_checkpoints(folder, device)
     for real, small in smaller.items():
@@ -81,6 +83,25 @@ def test_the_architecture_page_shows_the_triton_that_is_generated(device, tmp_pa
     generated = run_examples("architecture.md", device, tmp_path)["decision"].source
     shown = fenced(ARCHITECTURE, "py")[0]
     assert for_any_vendor(shown) == for_any_vendor(generated), f"it is now:\n{generated}"
+
+
+@pytest.mark.usefixtures("unprobed")
+def test_the_worked_example_shows_what_is_printed(device, tmp_path):
+    found, text = run_examples("example.md", device, tmp_path), TEXTS[ROOT / "docs/example.md"]
+    assert found["report"].startswith(fenced(text, "text")[0])
+    assert fenced(text, "py")[0] in found["decision"].source
+
+
+def test_one_table_has_each_code():
+    shown = re.findall(r"^\| `(\w+)` \|", TEXTS[ROOT / "docs/eager.md"], re.MULTILINE)
+    codes = {code for code, _, _ in reasons._KINDS} - {"verified", "approximate"}
+    assert {*shown} == {*codes, "unsupported"}
+
+
+def test_a_users_page_has_no_private_word():
+    for page, text in TEXTS.items():
+        if page.name not in ("architecture.md", "ci.md"):
+            assert not re.findall(r"(?i)\b(?:rung|leaf|form|product|stretch)(?:e?s)?\b", text), page
 
 
 def test_the_architecture_page_has_the_layers_in_their_enforced_order():

@@ -40,12 +40,14 @@ class Report:
         lines.append(f"{data['fused']} fused calls, {data['eager']} eager")
         for call in data["calls"]:
             how = f"fused by {call['kernel']}" if call["kernel"] else "eager"
+            how = "fused" if call["kernel"] == call["op"] else how
             lines.append(f"  {call['count']:>6} x {call['op']}: {how} ({call['reason']})")
         for block in data["blocks"]:
             lines.append(f"{block['instances']} x {block['block']}: {describe_chains(block)}")
             lines += [f"  {note}" for note in describe_rest(block)]
         spent = ((kind, *data[kind].values()) for kind in costs.KINDS)
-        lines.append(", ".join(f"{n} {kind} in {seconds:.1f} s" for kind, n, seconds in spent))
+        costed = (f"{n} {kind[:-1] if n == 1 else kind} in {s:.1f} s" for kind, n, s in spent)
+        lines.append(", ".join(costed))
         return "\n".join(lines)
 
 

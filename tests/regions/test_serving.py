@@ -1,4 +1,4 @@
-"""After the warm-up in docs/patching.md, no request pays for a trace or a compile."""
+"""After the warm-up in docs/serving.md, no request pays for a trace or a compile."""
 
 import pytest
 import torch
@@ -8,15 +8,14 @@ from portable_fusions import device as devices
 from portable_fusions.cli.workloads import loading
 from tests.support.checks import assert_identical
 from tests.support.gpt import GPT
-from tests.test_docs import TEXTS, fenced
+from tests.test_docs import PAGES
 
 pytestmark = pytest.mark.usefixtures("unprobed")
 
 
 def warm_up():
-    examples = (each for text in TEXTS.values() for each in fenced(text, "py"))
     namespace = {"torch": torch}
-    exec(next(each for each in examples if "def warm_up" in each), namespace)
+    exec(PAGES["serving.md"][0].partition("\nmodel =")[0], namespace)
     return namespace["warm_up"]
 
 
