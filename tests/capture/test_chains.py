@@ -129,6 +129,7 @@ def test_a_residual_joins_the_norm_after_it(function, args):
     assert kernel.startswith("mul_add_layer_norm")
 
 
+@pytest.mark.usefixtures("unsearched")
 def test_without_the_norms_order_the_steps_around_it_still_fuse(args, change_registry):
     change_registry(layer_norms=())
     with pf.mode("auto", strict=True):

@@ -113,6 +113,7 @@ def test_a_plan_does_not_outlive_its_verdicts(plans, randn, checks, monkeypatch)
         assert check(*args) == check(*args) == [None]
 
 
+@pytest.mark.usefixtures("unsearched")
 def test_a_long_run_of_kernels_holds_few_tensors_at_once(randn, change_registry, monkeypatch):
     def chain(x, gate):
         for _ in range(10):

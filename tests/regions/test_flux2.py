@@ -285,6 +285,7 @@ def test_changed_arithmetic_is_followed_and_fused(eager, inputs):
     assert "left unfused," not in str(pf.report(model))
 
 
+@pytest.mark.usefixtures("unsearched")
 def test_a_step_that_no_kernel_takes_is_reported_and_the_rest_is_fused(
     model, eager, inputs, change_registry
 ):

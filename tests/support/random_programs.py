@@ -250,15 +250,15 @@ def run(program, device, monkeypatch, value_sets):
     Any other key is why a step was left.
     """
     function, counts, planned = program.function(), Counter(), []
-    plan = planning._Planner._run
+    plan = planning._run
 
-    def noting(planner, stages, decision):
+    def noting(request, recorded, stages, *rest):
         planned.extend(stages)
-        return plan(planner, stages, decision)
+        return plan(request, recorded, stages, *rest)
 
     fused = pf.fuse(function)
     with monkeypatch.context() as patch:
-        patch.setattr(planning._Planner, "_run", noting)
+        patch.setattr(planning, "_run", noting)
         for seed in range(value_sets + 1):  # the first call runs the function's own code
             ours, eagers = (each(*program.arguments(device, seed)) for each in (fused, function))
             for pair in zip(ours, eagers, strict=True):
