@@ -129,6 +129,10 @@ class Device:
         """Call it for the current stream as a kernel launcher wants it."""
         return compat.raw_stream_getter(self.handle, self._module)
 
+    def is_on_default_stream(self) -> bool:
+        """Where a launch that names no stream goes. Only CUDA and HIP have such launches."""
+        return self.handle.type != "cuda" or self.raw_stream() == 0
+
     def is_capturing(self) -> bool:
         """Whether this device's current stream is being captured into a graph."""
         with self.entered_if_needed():

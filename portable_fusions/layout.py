@@ -111,8 +111,8 @@ def _reachable(distance: int, steps: list[tuple[int, int]]) -> bool:
     return any(_reachable(distance - count * step, shorter) for count in counts)
 
 
-def empty_as(tensor: torch.Tensor) -> torch.Tensor:
-    """With its strides and its alignment."""
-    skip = tensor.data_ptr() % WIDEST_ACCESS // tensor.element_size()
+def empty_as(tensor: torch.Tensor, lead: int = 0) -> torch.Tensor:
+    """With its strides and its alignment, and ``lead`` more bytes into its storage."""
+    skip = (lead + tensor.data_ptr() % WIDEST_ACCESS) // tensor.element_size()
     memory = tensor.new_empty(skip + extent(tensor.shape, tensor.stride()))
     return memory.as_strided(tensor.shape, tensor.stride(), skip)

@@ -54,8 +54,11 @@ def _check(where: Device, case: Case, dtype: torch.dtype, width: int) -> dict[st
     """Of several candidates for eager's arithmetic, one is enough."""
     obstacles.present()
     tensors = case.example(sampler(where, dtype), TOKENS, width)
+    earlier = gate.faults(where)
     plan = case.fused.plan(tensors, case.numbers)
     kernel, reason, fault = plan.decision.kernel, plan.decision.reason, _fault(where, plan)
+    # Another kernel may have taken the place of a retired one, as it does for a plug-in's.
+    fault = fault or next((each for each in gate.faults(where) if each not in earlier), None)
     if not fault and products.NO_MIRROR in reason:  # another order is no fault, but wrong sums are
         with modes.mode("approximate"):
             fault = _fault(where, case.fused.plan(tensors, case.numbers))

@@ -7,6 +7,7 @@ from typing import Any
 
 from portable_fusions import compat, layout
 from portable_fusions.backends import plugins
+from portable_fusions.device import Device
 from portable_fusions.runtime import ledger, obstacles, planning
 from portable_fusions.runtime.fused import Fused
 from portable_fusions.runtime.planning import Request
@@ -19,18 +20,25 @@ class Pluggable(Fused):
     """A plug-in's kernel goes before the library's own."""
 
     def new_plan(self, request: Request) -> Plan:
-        is_final = True
+        own = super().new_plan(request)
         offered = plugins.kernels_for(request.where.vendor)
         for plugin in (each for each in offered if self.name in each.kernels):
             try:
-                return _plan(request, plugin, self.context())
-            except Unsupported as refusal:
-                is_final &= not isinstance(refusal, gate.Deferred)
-        plan = super().new_plan(request)
-        return plan._replace(is_final=plan.is_final and is_final)
+                return _plan(request, plugin, self.context(), own)
+            except gate.Deferred:
+                own = own._replace(is_final=False)
+            except Unsupported:
+                continue
+        return own
 
 
-def _plan(request: Request, plugin: plugins.Plugin, context: Hashable) -> Plan:
+def _may_launch(where: Device) -> bool:
+    """No probe can show that a kernel follows the current stream, or that it can be captured."""
+    return where.is_on_default_stream() and not where.is_capturing()
+
+
+def _plan(request: Request, plugin: plugins.Plugin, context: Hashable, own: Plan) -> Plan:
+    """The library's ``own`` plan takes each call that the plug-in's kernel does not."""
     op, where, tensors, others = str(request.name), request.where, request.tensors, request.others
     name, function = f"{plugin.package}.{op}", plugin.kernels[op]
     request.check()
@@ -41,6 +49,8 @@ def _plan(request: Request, plugin: plugins.Plugin, context: Hashable) -> Plan:
         raise Unsupported(
             "a plug-in takes floats on one device, with fixed numbers and no autocast"
         )
+    if not _may_launch(where):
+        raise gate.Deferred("a plug-in runs only on the default stream")
 
     def kernel(*given: Any) -> Any:
         return function(*given, *others)
@@ -62,8 +72,11 @@ def _plan(request: Request, plugin: plugins.Plugin, context: Hashable) -> Plan:
     entry = ledger.entry(op, decision)
 
     def run(given: Tensors, addresses: list[int]) -> Any:
-        ledger.count(entry)
         with where.entered_if_needed():
-            return kernel(*given)
+            result = kernel(*given) if _may_launch(where) else NotImplemented
+        if result is NotImplemented:
+            return own.run(given, addresses)
+        ledger.count(entry)
+        return result
 
-    return Plan(decision, run, compared=compared)
+    return Plan(decision, run, own.is_final, compared=compared)

@@ -6,6 +6,7 @@ Nothing is known of what steers such a kernel, so it is probed at each layout th
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from portable_fusions.verify import bits, gate, probes
 from portable_fusions.verify.samples import Samples
 
 FEWEST_ELEMENTS = 256  # of a result, or the probes would take too many launches
+_LEAD = 512  # bytes before every other probe, since one plan serves views at any offset
 
 Function = Callable[..., Any]
 
@@ -25,30 +27,40 @@ Function = Callable[..., Any]
 def check(kernel: Function, eager: Function, live: Tensors) -> int:
     """The number of values compared. Raises ``gate.KernelFault``, or else ``Unsupported``."""
     count = eager(*live).numel()
-    if count < FEWEST_ELEMENTS or any(layout.may_overlap_itself(x.shape, x.stride()) for x in live):
+    is_small = count < FEWEST_ELEMENTS or not all(x.numel() for x in live)
+    if is_small or any(layout.may_overlap_itself(x.shape, x.stride()) for x in live):
         raise Unsupported("the call is too small to probe, or an operand overlaps itself")
-    compared, rounds = 0, -(-probes.ELEMENTS // count)
+    compared, rounds, first = 0, -(-probes.ELEMENTS // count), None
+    leads = itertools.cycle((0, _LEAD))
     for kind in probes.KINDS:
         makers = zip(live, itertools.chain(kind, itertools.cycle(kind[1:])), strict=False)
         data = [_data(x, make, seed, rounds) for seed, (x, make) in enumerate(makers)]
         for values in zip(*data, strict=True):
-            compared += _compare(kernel, eager, live, values, "probe outputs")
-    return compared + _compare(kernel, eager, live, live, "live outputs")
+            pairs = _results(kernel, eager, live, values, next(leads))
+            compared += gate.compare(pairs, "probe outputs")
+            first = first or pairs[0]
+    compared += gate.compare(_results(kernel, eager, live, live, _LEAD), "live outputs")
+    if first and not bits.are_identical(*first):
+        raise gate.KernelFault("writes to the result of an earlier call")
+    return compared
 
 
 def _data(like: torch.Tensor, make: probes.Make, seed: int, rounds: int) -> torch.Tensor:
-    """The values of each round. A large tensor repeats its rows."""
+    """The values of each round. A large tensor repeats its rows, with a period that no axis has."""
     width = like.shape[-1] if like.ndim else 1
     rows = rounds * like.numel() // width
-    drawn = make(
-        Samples(like.dtype, seed, like.device), min(rows, max(64, -(-(2**17) // width))), width
-    )
+    period = max(67, 2**17 // width)
+    while math.gcd(period, like.numel() // width) > 1:
+        period += 1
+    drawn = make(Samples(like.dtype, seed, like.device), min(rows, period), width)
     return drawn[torch.arange(rows, device=like.device) % len(drawn)].view(rounds, *like.shape)
 
 
-def _compare(kernel: Function, eager: Function, live: Tensors, values: Tensors, what: str) -> int:
-    """On copies, with the live call's strides and alignment."""
-    given = [layout.empty_as(x).copy_(each) for x, each in zip(live, values, strict=True)]
+def _results(
+    kernel: Function, eager: Function, live: Tensors, values: Tensors, lead: int
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Of two calls, each beside eager's. They get copies with the live strides and alignment."""
+    given = [layout.empty_as(x, lead).copy_(each) for x, each in zip(live, values, strict=True)]
     ours = gate.attempt(lambda: kernel(*given))  # first, or it may be handed eager's old memory
     if ours is NotImplemented:
         raise Unsupported("it declines the call")
@@ -62,4 +74,4 @@ def _compare(kernel: Function, eager: Function, live: Tensors, values: Tensors, 
     again = gate.attempt(lambda: kernel(*given))
     if aten.storage_of(again) == aten.storage_of(ours):
         raise gate.KernelFault("returns the same memory from two calls")
-    return gate.compare([(ours, expected), (again, expected)], what)
+    return [(ours, expected), (again, expected)]

@@ -11,8 +11,9 @@ import portable_fusions as pf
 from portable_fusions import device as devices
 from portable_fusions import ops
 from portable_fusions.backends import plugins
-from portable_fusions.cli import info, main
-from tests.support.checks import arguments, assert_fused, assert_identical
+from portable_fusions.cli import info, main, verify
+from portable_fusions.cli.workloads.cases import BY_NAME
+from tests.support.checks import arguments, assert_fused, assert_identical, counts
 from tests.support.processes import ROOT
 
 EXAMPLE = (ROOT / "examples/plugin/my_kernels.py").read_text(encoding="utf-8")
@@ -64,6 +65,12 @@ def test_the_example_serves_what_it_accepts(install, randn, capsys, monkeypatch)
         ("return (x + gate * update).mT.contiguous().mT", "other strides"),
         ("return KEPT.setdefault(0, x.clone()).copy_(x + gate * update)", "the same memory"),
         ("return 1 / 0", "ZeroDivisionError"),
+        ("return x.as_strided(x.shape, x.stride(), 0) + gate * update", "differs from eager"),
+        (
+            "KEPT['turn'] = turn = not KEPT.get('turn')\n"
+            "return KEPT.setdefault(turn, x.clone()).copy_(x + gate * update)",
+            "result of an earlier call",
+        ),
     ],
 )
 def test_a_faulty_kernel_is_retired_before_it_meets_the_users_data(body, fault, install, randn):
@@ -73,6 +80,43 @@ def test_a_faulty_kernel_is_retired_before_it_meets_the_users_data(body, fault, 
         assert_fused(pf.gated_residual, *args, kernel=OURS)
     assert_identical(args[0], args[1])
     assert_fused(pf.gated_residual, *(each[:4] for each in args), kernel=OURS)
+
+
+def test_a_kernel_that_takes_one_batch_for_all_is_retired(install, randn):
+    install(defining("return x + gate[:1] * update"))
+    args = [randn(1, 128, 1024).repeat(2, 1, 1) for _ in range(3)]
+    with pytest.warns(RuntimeWarning, match="is retired"):
+        assert pf.explain(pf.gated_residual, *args).kernel == OURS
+
+
+@pytest.mark.usefixtures("unprobed")
+@pytest.mark.parametrize("cause", ["declined", "is_on_default_stream", "is_capturing"])
+def test_a_later_call_that_it_cannot_take_gets_the_librarys_own(cause, install, randn, monkeypatch):
+    install(defining("return NotImplemented if KEPT else x + gate * update"))
+    args = [randn(8, 1024) for _ in range(3)]
+    assert_fused(pf.gated_residual, *args, kernel=THEIRS)
+    if cause == "declined":
+        sys.modules["acme"].KEPT[cause] = True
+    else:
+        monkeypatch.setattr(devices.Device, cause, lambda where: cause == "is_capturing")
+    before = counts()
+    assert_identical(pf.gated_residual(*args), args[0] + args[1] * args[2])
+    assert [kernel for _, kernel, _ in counts() - before] == [OURS]
+
+
+def test_an_empty_operand_is_not_probed(install, randn):
+    install("KERNELS = {'linear_swiglu': print}")
+    zeros = torch.zeros_like(randn(16, 64))
+    assert_identical(pf.linear_swiglu(randn(16, 0), randn(64, 0), randn(64, 0)), zeros)
+
+
+def test_verify_fails_on_a_retired_one(install, device, capsys, monkeypatch):
+    install(defining("return x - gate * update"))
+    only = {"CASES": [BY_NAME["gated_residual"]], "PRIMITIVES": [], "WIDTHS": (256,), "TOKENS": 3}
+    for name, value in only.items():
+        monkeypatch.setattr(verify, name, value)
+    assert main(["verify", f"--device={device}", "--json"]) == 1
+    assert f"{THEIRS} is retired" in json.loads(capsys.readouterr().out)["checks"][0]["fault"]
 
 
 def test_each_layout_is_checked_and_a_fault_at_one_ends_them_all(install, randn):
