@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -93,6 +93,8 @@ class Choices:
         if search:
             sought = Sought(name, reductions.BY_NAME[name][0], dtypes[0], rows.width)
             chosen = use(search(sought, rows.number, orders), has_rival=False)
+            # Asked anew, since a guess may be rejected quietly, and a proven order may not.
+            chosen = replace(chosen, question=(chosen.question, "found"))
             if not (reason := self.rejection(chosen.question)):
                 return chosen
         raise Unsupported(reason or f"the registry has no order for {row.name}")

@@ -34,18 +34,12 @@ from portable_fusions.verify.samples import Samples, cancelling
 
 Result = TypeVar("Result")
 Model = Callable[[Tensor], Callable[[Any], Tensor]]
-Root = Callable[[Tensor], Tensor] | None
+Root = Callable[[Tensor], Tensor] | None  # from the CPU to the CPU
 
 _FEW, _MANY = 10, 256  # rows: to sift the orders, and to tell apart those that seldom differ
 _SETTLED = 8192  # rows, or a group's elements, from which their number is taken to change no order
+_RSQRT, _RECIPROCAL = "rsqrt(x)", "hardware_reciprocal(x, zero)"
 _NO_ORDER = "follows no order that a kernel can"
-_ROOTS: dict[str, Root] = {
-    "sum": None,
-    "squares": torch.sqrt,
-    "moments": torch.rsqrt,
-    "fused squares": torch.rsqrt,
-}
-
 
 _found: dict[Device, list[Seen]] = {}
 
@@ -116,13 +110,13 @@ def _searched(
 
 def _of_rows(where: Device, sought: Sought, counts: range, guesses: tuple[Any, ...]) -> list[Seen]:
     """One order, or none if the first and the last count have different ones."""
-    x, method = _probe(where, sought.dtype, _MANY, sought.width), sought.reduction.method
+    x, root = _probe(where, sought.dtype, _MANY, sought.width), _root(where, sought)
     ends = sorted({counts[0], counts[-1]}) if counts[0] < _SETTLED else [counts[0]]
     seen = {count: _statistics(sought, x, count) for count in ends}
 
     def fits(count: int, made: Tensor) -> bool:
         factor = factor_of_mean(count, sought.width) if sought.name == "mean" else 1
-        return _is_eagers(where, seen[count], _ROOTS[method], made * factor)
+        return _is_eagers(seen[count], root, made * factor)
 
     space, model = _space(where, sought)
     each, made = _first(itertools.chain(guesses, space), model, x, functools.partial(fits, ends[0]))
@@ -137,7 +131,8 @@ def _of_rows(where: Device, sought: Sought, counts: range, guesses: tuple[Any, .
 def _of_groups(where: Device, groups: int, length: int) -> Seen:
     x = _probe(where, torch.float32, groups, length)
     _, *statistics = torch.native_group_norm(x[None], None, None, 1, groups, length, groups, 0.0)
-    fits = functools.partial(_is_eagers, where, torch.cat(statistics).cpu(), torch.rsqrt)
+    root = functools.partial(_on_device, where, _RSQRT)
+    fits = functools.partial(_is_eagers, torch.cat(statistics).cpu(), root)
     each, _ = _first(spaces.group_norms(length), spaces.group_moments, x, fits)
     alike = range(2 - groups % 2, ANY_ROWS.stop, 2)
     seen = Seen("group_norm", dtype_name(x.dtype), length, alike, each)
@@ -148,13 +143,22 @@ def _of_groups(where: Device, groups: int, length: int) -> Seen:
 def _space(where: Device, sought: Sought) -> tuple[Iterator[Any], Model]:
     method = sought.reduction.method
     if method == "moments":
-        table = functools.cache(functools.partial(_reciprocals, where, sought.width))
+        every = torch.arange(sought.width + 1, dtype=torch.float32, device="cpu")
+        table = functools.cache(functools.partial(_on_device, where, _RECIPROCAL, every))
         model = functools.partial(spaces.moments, hardware=lambda counts: table()[counts.long()])
         return spaces.layer_norms(), model
     if method == "fused squares":
         return spaces.rms_norms(), spaces.mean_squares
     of_squares = method == "squares"
     return spaces.trees(sought.width), functools.partial(spaces.sums, of_squares=of_squares)
+
+
+def _root(where: Device, sought: Sought) -> Root:
+    """A norm's is the kernels' own. On ROCm, ``torch.rsqrt`` need not have its bits."""
+    if sought.reduction.is_norm:
+        return functools.partial(_on_device, where, _RSQRT)
+    is_of_squares = sought.reduction.method == "squares"
+    return (lambda x: x.to(where.handle).sqrt().cpu()) if is_of_squares else None
 
 
 def _first(
@@ -196,7 +200,7 @@ def _statistics(sought: Sought, x: Tensor, count: int) -> Tensor:
     return torch.cat([*map(of, calls)], -1)[..., : len(x)].cpu()
 
 
-def _is_eagers(where: Device, seen: Tensor, root: Root, made: Tensor) -> bool:
+def _is_eagers(seen: Tensor, root: Root, made: Tensor) -> bool:
     """Whether it begins as what was seen, once the device has taken the root of its last part."""
     seen = seen[..., : made.shape[-1]]
     if root is None:
@@ -204,22 +208,23 @@ def _is_eagers(where: Device, seen: Tensor, root: Root, made: Tensor) -> bool:
     made, seen = torch.atleast_2d(made, seen)  # type: ignore[no-untyped-call]
     if not _are_equal(made[:-1], seen[:-1]):
         return False
-    return _are_equal(root(made[-1].to(where.handle)).cpu(), seen[-1])
+    return _are_equal(root(made[-1]), seen[-1])
 
 
 _are_equal = functools.partial(torch.allclose, rtol=0, atol=0, equal_nan=True)
 
 
-def _reciprocals(where: Device, most: int) -> Tensor:
-    """The hardware's, of each count up to ``most``."""
+def _on_device(where: Device, formula: str, x: Tensor) -> Tensor:
+    """What a kernel makes of each value of ``x``, which is a row of fp32 on the CPU."""
     tuning = backends.for_device(where).tuning
     lines = (
-        f"count = vectors({tuning.block}, program).to(tl.int32)",
-        "tl.store(out + count, hardware_reciprocal(count.to(tl.float32), zero))",
+        f"at = values + vectors({tuning.block}, program)",
+        "x = tl.load(at)",
+        f"tl.store(at, {formula})",
     )
-    source = kernel.source("reciprocals", (("out", "tensor"), ("zero", "float32")), lines)
-    programs = most // tuning.block + 1
-    table = torch.empty(programs * tuning.block, dtype=torch.float32, device=where.handle)
-    launch = Launch(source, programs, (Pointer(0, 0, table.dtype),), (0.0,), tuning.options())
-    gate.run(where, launch, {0: table})
-    return table.cpu()
+    source = kernel.source("of_each", (("values", "tensor"), ("zero", "float32")), lines)
+    programs = len(x) // tuning.block + 1
+    values = torch.cat([x, x.new_ones(programs * tuning.block - len(x))]).to(where.handle)
+    launch = Launch(source, programs, (Pointer(0, 0, x.dtype),), (0.0,), tuning.options())
+    gate.run(where, launch, {0: values})
+    return values[: len(x)].cpu()

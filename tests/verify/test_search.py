@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from portable_fusions import device as devices
 from portable_fusions.cli import common
+from portable_fusions.compiler import kernel
 from portable_fusions.compiler.reductions import BY_NAME, Sought
 from portable_fusions.kernels import orders
 from portable_fusions.spec import Unsupported
@@ -49,7 +50,7 @@ def eager_is(device, monkeypatch):
 
 
 def assert_in_a_kernel(name, x):
-    assert any(name in kernel for kernel in fusing.launches(FUNCTIONS[name], (x,)))
+    assert any(name in each for each in fusing.launches(FUNCTIONS[name], (x,)))
     assert search.found(devices.of(x.device))
 
 
@@ -165,11 +166,29 @@ def test_an_order_that_changes_between_two_powers_of_two_is_found_for_each_count
     ]
 
 
+def test_a_norms_root_need_not_be_that_of_torch_rsqrt(randn, monkeypatch):
+    monkeypatch.setattr(torch, "rsqrt", lambda x: x.double().rsqrt().float())
+    sought = Sought("native_layer_norm", BY_NAME["native_layer_norm"][0], torch.bfloat16, 1160)
+    assert search.order(devices.of(randn(1).device), sought, 4, ()).norm
+
+
+def test_a_right_order_that_is_compiled_wrongly_is_a_fault(randn, change_registry, monkeypatch):
+    def spoilt(name, signature, lines, stock=kernel.source):
+        wrong = tuple(each.replace("rsqrt(", "1.0001 * rsqrt(") for each in lines)
+        return stock(name, signature, lines if name == "of_each" else wrong)
+
+    change_registry()
+    monkeypatch.setattr(kernel, "source", spoilt)
+    with pytest.warns(RuntimeWarning, match="layer_norm.* is retired"):
+        made = fusing.warm_call(FUNCTIONS["layer_norm"], (randn(4, 256),))
+    assert [name for name, _ in made] == ["mul"]
+
+
 def test_an_order_outside_the_space_ends_in_two_passes(eager_is, randn, checks, device):
     eager_is(Backwards())
     for _ in range(2):
         made = fusing.warm_call(FUNCTIONS["layer_norm"], (randn(4, 1160),))
-        assert [kernel for kernel, _ in made] == ["mul"]
+        assert [name for name, _ in made] == ["mul"]
     assert checks.count("layer_norm in bfloat16") == 1
     sought = Sought("native_layer_norm", BY_NAME["native_layer_norm"][0], torch.bfloat16, 1160)
     with pytest.raises(Unsupported, match="lacks eager's bits"):
