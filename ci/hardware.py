@@ -12,6 +12,7 @@ from typing import Any
 
 from portable_fusions import backends
 from portable_fusions.backends.plugins import BUILT_IN
+from portable_fusions.cli.common import describe_device, versions
 from portable_fusions.runtime import modes
 
 ROOT = Path(__file__).parents[1]
@@ -48,7 +49,10 @@ def python(*arguments: str, seconds: float | None, **variables: str) -> Part:
 def command(*arguments: str, seconds: float | None) -> Part:
     """Its JSON, or else what became of it."""
     ended = python("portable_fusions", *arguments, "--json", seconds=seconds)
-    return json.loads(ended["output"]) if ended.get("output") else ended  # type: ignore[no-any-return]
+    try:
+        return dict(json.loads(ended["output"]))
+    except (KeyError, ValueError):
+        return ended if "error" in ended else ended | {"status": "failed", "error": "it is no JSON"}
 
 
 def random_programs(vendor: str) -> Part:
@@ -106,8 +110,8 @@ def main(vendor: str) -> str | None:
     if refusal := backends.refusal(gpu):
         return f"nothing can be verified: {refusal}"
     record = measure(vendor, str(gpu))
-    if not record.get("checks"):
-        return f"nothing was verified: {record.get('error', record['status'])}"
+    if "device" not in record:  # verify has crashed, and the other parts may tell why
+        record |= {"device": describe_device(gpu), "versions": versions()}
     statuses = {name: x["status"] for name, x in {"verify": record, **record["parts"]}.items()}
     for name, status in statuses.items():
         print(f"{name}: {status}")

@@ -84,6 +84,19 @@ def test_the_hardware_command_writes_one_record(vendor, failing, problem, monkey
         assert [*record["parts"]] == ["random programs", *hardware.MODELS, "bench"]
 
 
+def test_the_record_keeps_what_a_part_printed_in_place_of_json(monkeypatch, tmp_path):
+    (tmp_path / "rocm").mkdir()
+    crashed = SimpleNamespace(returncode=0, stdout="error: no such register")
+    monkeypatch.setattr(hardware, "RECORDS", tmp_path)
+    monkeypatch.setattr(subprocess, "run", lambda *line, **options: crashed)
+    monkeypatch.setattr(hardware, "describe_device", lambda gpu: RECORD["device"])
+    monkeypatch.setattr(hardware.backends, "available", lambda: [SimpleNamespace(vendor="rocm")])
+    monkeypatch.setattr(hardware.backends, "refusal", lambda gpu: None)
+    assert "not passed: verify" in hardware.main("rocm")
+    [record] = (json.loads(path.read_text()) for path in tmp_path.rglob("*.json"))
+    assert record["output"] == record["parts"]["bench"]["output"] == crashed.stdout
+
+
 def test_the_hardware_commands_options_are_those_of_the_command_line():
     for name, options in hardware.MODELS.items():
         assert name in ALL_PRESETS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -50,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except ValueError as error:
             raise UsageError(str(error)) from None
         command = COMMANDS[arguments.command]
-        result = command.run(arguments)
+        with contextlib.redirect_stdout(sys.stderr):  # what a compiler prints is no result
+            result = command.run(arguments)
     except UsageError as error:
         message = " ".join(str(error).split())
         print("portable-fusions:", message, file=sys.stderr)
