@@ -95,7 +95,7 @@ def test_the_worked_example_shows_what_is_printed(device, tmp_path):
 def test_one_table_has_each_code():
     shown = re.findall(r"^\| `(\w+)` \|", TEXTS[ROOT / "docs/eager.md"], re.MULTILINE)
     codes = {code for code, _, _ in reasons._KINDS} - {"verified", "approximate"}
-    assert {*shown} == {*codes, "unsupported"}
+    assert {*shown} == {*codes, "not_replayed"}
 
 
 def test_a_users_page_has_no_private_word():

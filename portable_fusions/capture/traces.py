@@ -133,7 +133,7 @@ def _reason(error: BaseException) -> str:
         return cause.reason
     if first_line(error).startswith("Observed exception"):
         return "it raises an error"
-    explained = re.search(r"Explanation: (.{1,160}?)(\.\s|\n|$)", str(error))
+    explained = re.search(r"Explanation: (.{1,160}?)( \(e\.g\.|\.\s|\n|$)", str(error))
     return f"tracing failed ({explained[1] if explained else first_line(error)})"
 
 

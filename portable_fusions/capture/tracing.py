@@ -19,7 +19,7 @@ from portable_fusions.verify import stock
 if TYPE_CHECKING:  # it imports Dynamo
     from portable_fusions.capture.traces import Trace
 
-_CAPTURING = "not traced before graph capture: make one call outside it first"
+_CAPTURING = "not traced before graph capture: make two calls outside it first"
 _MOST_TRACES = 32
 _MOST_FAULTS = 8  # a counter in the code would otherwise be traced at each of its values
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 1024  # calls between two traces, past those limits

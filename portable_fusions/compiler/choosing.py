@@ -54,7 +54,7 @@ class Choices:
             if question is None or not self.rejection(question):
                 given = name, step, row, formula, operands, options, common, dtype, eager
                 return Use(*given, question, has_rival=True)  # if only eager itself
-        raise Unsupported(f"no spelling has eager's bits in {dtype_name(common)}")
+        raise Unsupported(f"no formula has eager's bits in {dtype_name(common)}")
 
     def _formulas(
         self, name: str, row: Primitive, options: Mapping[str, Any], common: torch.dtype

@@ -69,6 +69,7 @@ def report(model: Any = None) -> Report:
             "verdict": None,
             "status": None,
             "share": None,
+            "code": None,
             "waits_for_host": False,
         }
         lists: dict[str, Any] = {"components": [], "left": [], "blocks": []}
@@ -102,7 +103,7 @@ def _counts(accounts: list[costs.Account]) -> dict[str, Any]:
         "fused": sum(count for (_, kernel, *_), count in calls if kernel),
         "eager": sum(count for (_, kernel, *_), count in calls if not kernel),
         "calls": [
-            {"op": op, "kernel": kernel, "reason": reason, "code": reasons.code_of(reason)}
+            {"op": op, "kernel": kernel, "reason": reason, "code": reasons.code_of(reason, op)}
             | {"error": error, "count": count}
             for (op, kernel, reason, error), count in calls
         ],
@@ -125,17 +126,21 @@ def _work(groups: list[Group], outcomes: dict[Group, Outcome | None]) -> Work:
 def _verdict(groups: list[Group], work: Work) -> dict[str, Any]:
     parts = [each for group in groups for each in group.with_parts()]
     fused = sum(size for (_, reason), size in work.items() if reason is None)
+    kernels = [kernel for each in parts for _, kernel, *_ in [*each.account.calls]]
+    is_idle = kernels and not (fused or any(kernels))  # its traces are trusted, and all runs eager
+    code = None
     if not groups:
         status, share, verdict = "not_patched", None, "Not patched."
-    elif any(map(roots.has_fused, parts)):
+    elif any(map(roots.has_fused, parts)) and not is_idle:
         status, share = "fused", fused / work.total() if work.total() else 1.0
         verdict = f"Fused {int(100 * share)}% of the fusable work."
     elif any(each.has_run for each in parts):
-        cause = reasons.advice_on(roots.cause_in(parts))
-        status, share, verdict = "nothing_fused", 0.0, f"Patched, nothing fused: {cause}."
+        cause = roots.cause_in(parts)
+        status, share, code = "nothing_fused", 0.0, reasons.code_of(cause)
+        verdict = f"Patched, nothing fused: {reasons.advice_on(cause)}."
     else:
         status, share, verdict = "not_called", None, "Patched, and not called yet."
-    return {"verdict": verdict, "status": status, "share": share}
+    return {"verdict": verdict, "status": status, "share": share, "code": code}
 
 
 def _left(work: Work) -> list[dict[str, Any]]:

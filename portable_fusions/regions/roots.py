@@ -69,7 +69,9 @@ def cause_in(groups: list[Group]) -> str:
     for group in groups:
         for (_, _, reason, _), count in [*group.account.calls.items()]:
             reasons[reason] += count
-    return max(reasons, key=reasons.__getitem__, default=NOTHING_TO_FUSE)
+    known = (each for group in groups for each in [*getattr(group, "breaks", {}).values()])
+    hooks = (found.reason for each in known for found in [*each.values()] if found.module)
+    return max(reasons, key=reasons.__getitem__, default=next(hooks, NOTHING_TO_FUSE))
 
 
 def _judge(module: torch.nn.Module, root: Root, given: list[Any]) -> None:

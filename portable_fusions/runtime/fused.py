@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -93,6 +94,7 @@ class Fused:
         self._latest: tuple[Any, ...] = ()  # plans for aligned tensors, which layers take in turn
         self._odd_widths: set[int] = set()
         self._newcomers = _Newcomers()
+        self._streak: tuple[Hashable, int] = None, 0  # of calls whose numbers got no plan
 
     def context(self) -> Hashable:
         """What a plan depends on beside the arguments. Their guard covers autocast."""
@@ -100,12 +102,13 @@ class Fused:
 
     def __call__(self, tensors: Tensors, others: tuple[Any, ...] = ()) -> Any:
         now, text = self.context(), None
-        for context, its_others, numbers, fits, run in self._latest:
+        for context, its_others, numbers, fits, run, outcome in self._latest:
             # As text, since 1 == 1.0 and 0.0 == -0.0.
             has_numbers = others is its_others or (text := text or repr(others)) == numbers
             if has_numbers and context == now and fits(*tensors):
                 addresses = [*map(_address, tensors)]
                 if math.gcd(16, *addresses) == 16:
+                    self.outcome = outcome
                     return run(tensors, addresses)
         plan = self.plan(tensors, others)
         return plan.run(tensors, [] if plan.is_eager else [*map(_address, tensors)])
@@ -137,22 +140,33 @@ class Fused:
             and kept.offsets == [_address(each) & 15 for each in tensors]
         }
         if not alike and (reason := obstacles.in_arguments(tensors)):
-            return self.request(tensors, others).eager(reason)
+            return self._eager(tensors, others, reason)
         if not self.name and self._newcomers.is_one_too_many(shape, is_planned=bool(alike)):
-            return self.request(tensors, others).eager(_FLEETING, is_fallback=False)
+            return self._eager(tensors, others, _FLEETING, is_fallback=False)
         if numbers not in alike and len(alike) > 1:
             if float in map(type, others) and varying.are_ordinary(others):
                 marks = varying.marked(others)
                 plan = self._plan_for(shape, alike, tensors, marks, varies=True)
                 if not plan.is_eager:
                     return plan._replace(run=functools.partial(plan.run, others=others))
-            if len(alike) >= _MOST_NUMBERS:
-                return self.request(tensors, others).eager(planning.CHANGING)
+            if len(alike) >= _MOST_NUMBERS and not self._has_settled(numbers):
+                return self._eager(tensors, others, planning.CHANGING)
         plan = self._plan_for(shape, alike, tensors, others, varies=False)
         if plan.is_final and (kept := alike.get(numbers)) and not any(kept.offsets):
-            latest = context, others, numbers, kept.fits, plan.run
+            latest = context, others, numbers, kept.fits, plan.run, kept.outcome
             self._latest = latest, *self._latest[: _MOST_LATEST - 1]
         return plan
+
+    def _has_settled(self, numbers: Hashable) -> bool:
+        latest, count = self._streak
+        self._streak = numbers, count + 1 if latest == numbers else 0
+        return self._streak[1] >= _LONGEST_PAUSE
+
+    def _eager(
+        self, tensors: Tensors, others: tuple[Any, ...], reason: str, *, is_fallback: bool = True
+    ) -> Plan:
+        self.outcome = Outcome(unmatched=Counter([reason]))
+        return self.request(tensors, others).eager(reason, is_fallback=is_fallback)
 
     def _plan_for(
         self,

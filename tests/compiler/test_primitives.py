@@ -148,5 +148,5 @@ def test_a_new_primitive_is_one_row(fused, randn, monkeypatch):
 def test_a_function_that_no_spelling_matches_comes_from_a_table(fused, randn, checks, monkeypatch):
     monkeypatch.setitem(primitives.BY_NAME, "sin", [primitives.row("sin", "lib.cos({self})")])
     assert "looked_up" in fused(lambda x: x.sin() * x, randn(4, 64)).source
-    decision = fused(lambda x: x.sin() * x + 2, randn(4, 64).float(), leaves_out="sin: no spelling")
+    decision = fused(lambda x: x.sin() * x + 2, randn(4, 64).float(), leaves_out="sin: no formula")
     assert decision.kernel == "mul_add"

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import portable_fusions as pf
+from portable_fusions.regions import reasons
 from tests.support.programs import blocks, glu, llama
 
 pytestmark = pytest.mark.usefixtures("unprobed")
@@ -60,3 +61,41 @@ def test_a_pipeline_of_transformers_is_patched_by_its_model(device):
         pf.patch(pipeline).model(torch.ones(1, 3, dtype=torch.long, device=device))
     [component] = pf.report(pipeline).to_dict()["components"]
     assert (component["name"], component["status"]) == ("model", "fused")
+
+
+@pytest.mark.parametrize("name", ["plain", "webhooks", "TritonServer", "quantized", "subclasses"])
+def test_a_code_does_not_depend_on_the_users_names(name):
+    assert reasons.code_of(f"it has tensor ops inside a `try`, in /{name}/a.py") == "python_step"
+    assert reasons.code_of(f"it calls {name}, which is cached") == "python_step"
+    assert reasons.code_of(f"its {name} has a hook or a forward of its own") == "hook"
+    assert reasons.code_of(f"the code of {name} is foreign", reasons.STEP) == "not_replayed"
+
+
+def test_a_trusted_trace_whose_calls_all_run_eager_has_fused_nothing(randn):
+    model = pf.patch(blocks(lambda m, x: glu(x)))
+    model(randn(0, 64)), model(randn(0, 64))
+    report = pf.report(model).to_dict()
+    assert (report["status"], report["code"]) == ("nothing_fused", "unsupported")
+
+
+def test_the_share_falls_while_numbers_change_and_returns_when_one_stays(randn):
+    class Scaling(torch.nn.Module):
+        def forward(self, x, factor):
+            return x * factor + x
+
+    model, x = pf.patch(Scaling()), randn(4, 64)
+    for factor in range(2, 20):
+        model(x, factor)
+    assert {each["code"] for each in pf.report(model).to_dict()["left"]} == {"changing"}
+    before = pf.report(model).to_dict()["fused"]
+    for _ in range(258):
+        assert torch.equal(model(x, 99), x * 99 + x)
+    report = pf.report(model).to_dict()
+    assert (report["share"], report["fused"] - before) == (1, 2)
+
+
+def test_the_warning_names_a_hook_that_leaves_nothing_to_fuse(randn):
+    model = pf.patch(blocks(lambda m, x: m.act(x * x) * x, act=torch.nn.SiLU()))
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *call: None)
+    with hook, pytest.warns(RuntimeWarning, match="nothing was fused: .* a global module hook"):
+        model(randn(4, 64))
