@@ -154,6 +154,11 @@ may_be_autocasting = _find("_C._is_any_autocast_enabled", lambda: True)
 _has_autocast = functools.cache(torch.amp.is_autocast_available)
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch, if they have one dtype."""
+    torch._foreach_copy_(targets, sources)
+
+
 def is_autocasting(device_type: str) -> bool:
     return _has_autocast(device_type) and torch.is_autocast_enabled(device_type)
 

@@ -46,7 +46,11 @@ _KINDS = (
         "|checked, _assert_scalar|tracing `tolist",
         "keep values on the GPU",
     ),
-    ("subclass", "tensor subclass|not a plain|sparse, nested|sparse Tensors", "use plain tensors there"),
+    (
+        "subclass",
+        "tensor subclass|not a plain|sparse, nested|sparse Tensors",
+        "use plain tensors there",
+    ),
     ("unfaithful_trace", "^its trace ", "report it, with the code"),
     ("python_step", "takes another path while", ""),
     (

@@ -1,6 +1,7 @@
-"""``graphs=True``: each region's trace is replayed, and a dense decoder's layers as one chain."""
+"""``graphs=True``: each region's trace is replayed, and a decoder's layers as one chain."""
 
+from portable_fusions.replay.budget import BUDGET
 from portable_fusions.replay.decoder import Decoder, DecoderForward, is_decoder
-from portable_fusions.replay.traces import BUDGET, Replays
+from portable_fusions.replay.traces import Replays
 
 __all__ = ["BUDGET", "Decoder", "DecoderForward", "Replays", "is_decoder"]

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from portable_fusions import compat
 from portable_fusions.kernels import threads
 from portable_fusions.replay.attending import Lookup, overheard
+from portable_fusions.replay.budget import GRAPH_BYTES
+from portable_fusions.replay.caches import KEYS, VALUES, StandIn, Stored
 from portable_fusions.replay.gaps import Arguments, Gap, Gaps
 from portable_fusions.replay.pools import Pool
 from portable_fusions.replay.steps import CONSTANTS, Call, Inputs, Opaque, Step, like, run
@@ -23,8 +26,9 @@ from portable_fusions.runtime import ledger, modes
 from portable_fusions.spec import Unsupported
 from portable_fusions.verify import bits
 
-_KEYS, _VALUES = Opaque(), Opaque()  # what the cache returns
-_IRREGULAR = "its layers do not each write the cache and then call transformers' attention"
+_IRREGULAR = (
+    "its layers do not pass the cache's keys and values straight to transformers' attention"
+)
 
 
 class Attended(NamedTuple):
@@ -50,7 +54,7 @@ def observe(step: Step, inputs: Inputs) -> Observed:
     def listen(lookup: Lookup, /, *args: Any, **kwargs: Any) -> Any:
         result = lookup.function()(*args, **kwargs)
         if len(args) >= 4 and all(isinstance(each, torch.Tensor) for each in args[1:4]):
-            key, value = (each[..., -1:, :].clone() for each in args[2:4])
+            key, value = _newest(*args[2:4])
             heard.append(Attended(args[1], key, value, result[0]))
         return result
 
@@ -62,42 +66,29 @@ def _eagerly(hidden: torch.Tensor, calls: list[Call], listen: Callable[..., Any]
         return run(hidden, [each._replace(layer=overheard(each.layer, listen)) for each in calls])
 
 
-class _Cache(Opaque):
-    """Notes an update and writes nothing."""
-
-    __slots__ = ("updates",)
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.updates: list[tuple[Any, Any, Arguments]] = []
-
-    def update(self, key: Any, value: Any, /, *args: Any, **kwargs: Any) -> tuple[Opaque, Opaque]:
-        _require_fixed(args, kwargs)
-        self.updates.append((key, value, Arguments(args, kwargs)))
-        return _KEYS, _VALUES
-
-
 class Capture:
     """Captures an observed step, and raises unless a replay gives the same bits.
 
-    ``kernel_seconds`` is the part of that time in which its kernels were compiled and verified.
+    ``size`` is the bytes that it holds. ``kernel_seconds`` is the part of its making in which its
+    kernels were compiled and verified.
     """
 
-    def __init__(self, pool: Pool, seen: Observed) -> None:
+    def __init__(self, pool: Pool, seen: Observed, cache: StandIn) -> None:
         from portable_fusions.capture.graphs import Compiled
 
         self._buffers = [like(each).copy_(each) for each in seen.inputs.copied]
         self._gaps: list[Gap] = []
         cuts: list[Callable[[], None]] = []  # during the capture
-        tape = Tape(self._buffers)
+        tape = Tape([*self._buffers, *cache.buffers.values()])
         graphs = [tape.graph]
         try:
-            self._tape(seen, tape, cuts)
+            self._refill(seen, cache)
+            self._tape(seen, cache, tape, cuts)
             compiled = Compiled(torch.fx.GraphModule({}, tape.graph), is_modules=True)
             graphs.append(compiled.graph)
             start = time.perf_counter()
             compiled.compile_ahead()
-            self._refill(seen)
+            self._refill(seen, cache)
             compiled.run(*tape.inputs)
             threads.finish(at_once=True)
             self.kernel_seconds, self.outcome = time.perf_counter() - start, compiled.outcome()
@@ -111,32 +102,43 @@ class Capture:
             for node in (node for graph in graphs for node in graph.nodes):
                 node.meta.clear()
             cuts.clear()
-        self._check(seen)
+        read = cache.reads.of(seen.inputs.cache)
+        if read is None:
+            raise Unsupported("an update changes what its layers read from the cache")
+        self._check(seen, cache, read)
+        self._states = _States([cache.buffers[each] for each in cache.states], cache.reads.states)
+        held = *self._buffers, *(gap.result for gap in self._gaps), *cache.buffers.values()
+        self.size = sum(each.nbytes for each in held) + GRAPH_BYTES * (len(self._gaps) + 1)
         start = time.perf_counter()
-        self.gaps = Gaps(self._gaps, seen.inputs.cache)
+        self.gaps = Gaps(self._gaps, read)
         self.kernel_seconds += time.perf_counter() - start
         self.outcome.unmatched.update(f"{name}: {why}" for name, why in self.gaps.left.items())
 
-    def _tape(self, seen: Observed, tape: Tape, cuts: list[Callable[[], None]]) -> None:
+    def _tape(
+        self, seen: Observed, cache: StandIn, tape: Tape, cuts: list[Callable[[], None]]
+    ) -> None:
         """The layers' own code, with attention's recorded results."""
         step, inputs, heard, _ = seen
-        cache, results = _Cache(), [like(each.result).copy_(each.result) for each in heard]
+        results = [like(each.result).copy_(each.result) for each in heard]
+        cache.updates.clear()
         gaps, owner = self._gaps, weakref.ref(self)
 
         def stand_in(value: Any) -> Any:
             place = None if type(value) in CONSTANTS else inputs.places[id(value)]
             if isinstance(place, range):
                 return tuple(self._buffers[index] for index in place)
-            return value if place is None else cache if value is inputs.cache else Opaque(place)
+            if value is inputs.cache:
+                return cache.cache
+            return value if place is None else Opaque(place)
 
         def listen(lookup: Lookup, /, *args: Any, **kwargs: Any) -> Any:
-            is_next = len(cache.updates) - 1 == (number := len(gaps)) < len(heard)
-            if not is_next or args[2] is not _KEYS or args[3] is not _VALUES:
+            if (number := len(gaps)) >= len(heard):
                 raise Unsupported(_IRREGULAR)
+            holder, key, value, update = _source(cache, *args[2:4])
             _require_fixed(args[4:], kwargs)
             options, result = Arguments(args[4:], kwargs), results[number]
-            gaps.append(Gap(*cache.updates[-1], lookup, args[0], args[1], options, result))
-            tape.add(attention, (number, args[1], *cache.updates[-1][:2]), result)
+            gaps.append(Gap(holder, key, value, update, lookup, args[0], args[1], options, result))
+            tape.add(attention, (number, args[1], key, value), result)
             return result, Opaque()
 
         attention = _attention(owner, cuts)
@@ -147,34 +149,77 @@ class Capture:
         with tape:
             result = _eagerly(self._buffers[0], calls, listen)
         tape.graph.output(tape.spelled(result))
-        if not len(cache.updates) == len(gaps) == len(heard) == len(calls):
+        cache.require_unchanged()
+        if cache.updates or len(gaps) != len(heard):
             raise Unsupported(_IRREGULAR)
 
-    def _refill(self, seen: Observed) -> None:
+    def _refill(self, seen: Observed, cache: StandIn) -> None:
         """The layers may have written to these."""
         for buffer, tensor in zip(self._buffers, seen.inputs.copied, strict=True):
             buffer.copy_(tensor)
-        for gap, attended in zip(self._gaps, seen.heard, strict=True):
+        for state, buffer in cache.buffers.items():
+            buffer.copy_(state.value)
+        for gap, attended in zip(self._gaps, seen.heard, strict=False):
             gap.result.copy_(attended.result)
 
-    def _check(self, seen: Observed) -> None:
-        """Replay with attention's recorded results in place of the cache and of attention."""
-        self._start(seen.inputs)
+    def _check(self, seen: Observed, cache: StandIn, read: list[Any]) -> None:
+        """Replay with attention's recorded results in place of the updates and of attention."""
+        self._refill(seen, cache)
+        self._replay_first()
         for gap, replay, attended in zip(self._gaps, self._replays, seen.heard, strict=True):
-            _require_same((gap.query, gap.key, gap.value), attended[:3])
+            layer = read[gap.holder]
+            kept = (gap.key, gap.value) if gap.update else _newest(layer.keys, layer.values)
+            _require_same((gap.query, *kept), attended[:3])
             gap.result.copy_(attended.result)
             replay()
         _require_same([self._result], [seen.result])
+        states = [read[place] for place in cache.reads.states]
+        _require_same([cache.buffers[each] for each in cache.states], states)
 
-    def _start(self, inputs: Inputs) -> None:
+    def replay(self, inputs: Inputs, read: list[Any], attend: dict[Any, Any]) -> Any:
         for buffer, tensor in zip(self._buffers, inputs.copied, strict=True):
             buffer.copy_(tensor)
-        self._replay_first()
-
-    def replay(self, inputs: Inputs, attend: dict[Any, Any]) -> Any:
-        self._start(inputs)
-        self.gaps.run(inputs, attend, self._replays)
+        self._states.fill(read)
+        try:
+            self._replay_first()
+            self.gaps.run(inputs.passed, read, attend, self._replays)
+        finally:  # after an error too, the layers that ran have written theirs
+            self._states.write_back(read)
         return self._result.clone()
+
+
+class _States:
+    """The buffers of the states at these places among the reads. One launch copies each dtype."""
+
+    def __init__(self, buffers: list[torch.Tensor], places: list[int]) -> None:
+        self._groups: dict[torch.dtype, dict[int, torch.Tensor]] = {}
+        for place, buffer in zip(places, buffers, strict=True):
+            self._groups.setdefault(buffer.dtype, {})[place] = buffer
+
+    def fill(self, read: list[Any]) -> None:
+        for group in self._groups.values():
+            compat.copy_each([*group.values()], [read[place] for place in group])
+
+    def write_back(self, read: list[Any]) -> None:
+        for group in self._groups.values():
+            compat.copy_each([read[place] for place in group], [*group.values()])
+
+
+def _source(cache: StandIn, keys: Any, values: Any) -> tuple[int, Any, Any, Arguments | None]:
+    """The start of a gap in which attention is given these."""
+    if keys is KEYS and values is VALUES and len(cache.updates) == 1:
+        holder, key, value, args, kwargs = cache.updates.pop()
+        _require_fixed(args, kwargs)
+        return holder, key, value, Arguments(args, kwargs)
+    if type(keys) is type(values) is Stored and not cache.updates:
+        holder, _ = keys.index
+        if (keys.index, values.index) == ((holder, "keys"), (holder, "values")):
+            return holder, None, None, None
+    raise Unsupported(_IRREGULAR)
+
+
+def _newest(*kept: torch.Tensor) -> list[torch.Tensor]:
+    return [each[..., -1:, :].clone() for each in kept]
 
 
 def _attention(owner: Any, cuts: list[Callable[[], None]]) -> Callable[..., Any]:

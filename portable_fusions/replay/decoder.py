@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
 import time
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,34 +16,34 @@ import torch
 from portable_fusions import compat, device
 from portable_fusions.compat import module_state, namespaces
 from portable_fusions.device import Device
+from portable_fusions.regions import reasons
 from portable_fusions.regions.forwards import needs_gradients
 from portable_fusions.regions.roots import Root, RootForward
-from portable_fusions.replay import pools, steps
+from portable_fusions.replay import caches, pools, steps
+from portable_fusions.replay.budget import tick
 from portable_fusions.replay.capture import Capture, Observed, observe
+from portable_fusions.replay.epochs import Entry, Epoch
 from portable_fusions.replay.steps import Inputs, Step
-from portable_fusions.replay.watch import Snapshot, is_hooked
+from portable_fusions.replay.watch import is_hooked, name_of_layers
 from portable_fusions.runtime import ledger, modes, obstacles
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.spec import Decision, Unsupported
 from portable_fusions.verify import stock
 
-NAME = "a decoding step"
-MOST_CAPTURES, MOST_ROWS = 16, 128
+NAME = reasons.STEP
+MOST_ROWS = 128
 _CAPTURED = Decision("graph_capture", "ran uncaptured, and a replay gave the same bits")
 _REPLAY = "graph_replay"
 _REPLAYED = Decision(_REPLAY, "identical to the uncaptured step on this device")
-_CACHES = ("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")  # which copy what they keep
 
 
 def is_decoder(module: torch.nn.Module) -> bool:
-    layers = module_state.children(module).get("layers")
-    has_parts = isinstance(layers, torch.nn.ModuleList) and hasattr(module, "config")
-    forward = type(module).forward if has_parts else None
-    return bool(
-        forward
-        and str(getattr(forward, "__module__", "")).startswith("transformers.")
-        and "use_cache" in inspect.signature(forward).parameters
-    )
+    forward = type(module).forward if hasattr(module, "config") else None
+    if not (forward and str(getattr(forward, "__module__", "")).startswith("transformers.")):
+        return False
+    names = inspect.signature(forward).parameters
+    takes_tokens = "input_ids" in names or "inputs_embeds" in names
+    return takes_tokens and "use_cache" in names and name_of_layers(module) is not None
 
 
 class Cost(NamedTuple):
@@ -53,20 +54,11 @@ class Cost(NamedTuple):
     kernel_seconds: float
 
 
-class _Epoch:
-    """What is known while the layers stay as they are: for each form, a capture or why not."""
-
-    def __init__(self, decoder: torch.nn.Module) -> None:
-        self.watch = Snapshot(decoder)
-        self.refusal = self.watch.refusal
-        self.captures: dict[Hashable, Capture | str] = {}
-
-
 class Decoder(Root):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.outcome = Outcome(Counter([_REPLAY]))
-        self.epoch: _Epoch | None = None
+        self.epoch: Epoch | None = None
         self.costs: dict[int, Cost] = {}  # the latest for each batch size
 
     def summary(self) -> Outcome | None:
@@ -82,14 +74,15 @@ class DecoderForward(RootForward):
         super().retire()
 
     def compute(self, module: torch.nn.Module, group: Decoder, args: Any, kwargs: Any) -> Any:
+        budget: Any = group.replays
         epoch = group.epoch
         has_changed = epoch is not None and not epoch.watch.holds(module)
-        if has_changed:
+        if has_changed or (epoch and epoch.budget is not budget):
             epoch = group.epoch = None  # which lets go of replaced weights
         tokens = _tokens(args, kwargs)
-        if tokens is not None:
+        if tokens is not None and budget:
             if (reason := _obstacle(module, tokens, kwargs)) is None:
-                epoch = group.epoch = epoch or _Epoch(module)
+                epoch = group.epoch = epoch or Epoch(module, budget)
                 # Layers that change at every step would otherwise be captured at every step.
                 if not (epoch.refusal or has_changed):
                     return _run_deferred(module, group, epoch, args, kwargs)
@@ -132,17 +125,17 @@ def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> s
 
 
 def _run_deferred(
-    module: torch.nn.Module, group: Decoder, epoch: _Epoch, args: Any, kwargs: Any
+    module: torch.nn.Module, group: Decoder, epoch: Epoch, args: Any, kwargs: Any
 ) -> Any:
     """The decoder's own code, on a shallow copy whose layers all run when the last is called."""
     step = Step(epoch.watch.layers, functools.partial(_finish, group, epoch))
     others = {
         name: steps.Once(child)
         for name, child in module_state.children(module).items()
-        if name != "layers" and child is not None and _may_have_effects(child)
+        if name != epoch.watch.name and child is not None and _may_have_effects(child)
     }
     try:
-        result = _run_on_twin(module, {**others, "layers": step.stand_ins()}, args, kwargs)
+        result = _run_on_twin(module, {**others, epoch.watch.name: step.stand_ins()}, args, kwargs)
         if step.has_started or not step.calls:
             return result
     except Exception:
@@ -165,7 +158,7 @@ def _run_on_twin(module: Any, replaced: dict[str, Any], args: Any, kwargs: Any) 
     return twin.forward(*args, **kwargs)
 
 
-def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
+def _finish(group: Decoder, epoch: Epoch, step: Step) -> Any:
     try:
         inputs = Inputs(step)
         where = _place(inputs, epoch)
@@ -173,31 +166,35 @@ def _finish(group: Decoder, epoch: _Epoch, step: Step) -> Any:
         return _uncaptured(step, str(refusal))
     settings = compat.blas_settings(), compat.fp32_precision(), torch.get_default_dtype()
     form = inputs.form, settings, modes.current(), torch.is_inference_mode_enabled()
-    pool, known = pools.pool_of(where), epoch.captures.get(form)
+    pool, (entry, read) = pools.pool_of(where), epoch.find(form, inputs.cache)
     if pool.is_in_turn():
         return _uncaptured(step, "it was called in the middle of another replay")
-    if isinstance(known, Capture):
+    if entry and (known := entry.capture):
         attend = known.gaps.attention_functions()
         if name := next(filter(None, map(epoch.watch.code.stranger_in, attend.values())), None):
             return _uncaptured(step, f"its attention runs {name}, which might keep a buffer")
+        if not caches.are_apart([read[place] for place in entry.reads.states]):
+            return _uncaptured(step, "two states of its cache share memory")
         with pool.turn():
-            _count(_REPLAYED)
-            return known.replay(inputs, attend)
-    if reason := known or _bar_to_capture(epoch, where):
-        return _uncaptured(step, reason)
-    seen = observe(step, inputs)  # outside the turn, since it may run anyone's attention
-    with pool.turn():
-        if form not in epoch.captures:
-            _capture(group, epoch, form, pool, seen)
-        else:
-            _count(Decision(None, "another thread was capturing it"))
+            if entry.capture is known:
+                entry.used = tick()
+                _count(_REPLAYED)
+                return known.replay(inputs, read, attend)
+    try:
+        cache = epoch.stand_in(form, entry, inputs.cache, where)
+    except Unsupported as refusal:
+        return _uncaptured(step, str(refusal))
+    with contextlib.closing(cache):
+        alike = [*epoch.entries.get(form, ())]
+        seen = observe(step, inputs)  # outside the turn, since it may run anyone's attention
+        with pool.turn():
+            if alike != epoch.entries.get(form, []) or (entry and entry.capture):
+                _count(Decision(None, "another thread was capturing it"))
+            else:
+                entry = entry or Entry(where, cache.reads)
+                _capture(group, epoch, entry, seen, cache)
+                epoch.entries[form] = [*dict.fromkeys([*alike, entry])]
     return seen.result
-
-
-def _bar_to_capture(epoch: _Epoch, where: Device) -> str | None:
-    if len(epoch.captures) >= MOST_CAPTURES:
-        return f"it has {MOST_CAPTURES} captures already"
-    return pools.obstacle(where)
 
 
 def _uncaptured(step: Step, reason: str) -> Any:
@@ -205,43 +202,34 @@ def _uncaptured(step: Step, reason: str) -> Any:
     return step.run()
 
 
-def _place(inputs: Inputs, epoch: _Epoch) -> Device:
-    cache, hidden = inputs.cache, inputs.copied[0]
-    parts = [cache, *getattr(cache, "layers", ())]
-    kinds: set[Any] = set(map(type, parts))
-    are_stock = all(
-        kind.__name__ in _CACHES and namespaces.home_of(kind) == "transformers" for kind in kinds
-    )
-    if not are_stock or any("update" in vars(part) for part in parts) or cache.offloading:
-        raise Unsupported("its cache is not a DynamicCache on the device")
-    for kind in kinds:
-        if name := epoch.watch.code.stranger_in(kind.update, kind):
-            raise Unsupported(f"its cache runs {name}, which might keep a buffer")
-    if not cache.get_seq_length():
+def _place(inputs: Inputs, epoch: Epoch) -> Device:
+    stores = caches.stores_of(inputs.cache, epoch.watch.code)
+    if stores and not stores[0].get_seq_length():
         raise Unsupported("its cache is empty")
     if {tensor.device for tensor in inputs.copied} != epoch.watch.devices:
         raise Unsupported("its input is not on the device of its layers")
-    kept = (each for part in parts for each in vars(part).values())  # such as a trained prefix
+    kept = (each for part in stores for each in vars(part).values())  # such as a trained prefix
     if reason := needs_gradients(epoch.watch.layers[0], itertools.chain(inputs.copied, kept)):
         raise Unsupported(reason)
-    return device.of(hidden.device)
+    return device.of(inputs.copied[0].device)
 
 
 def _capture(
-    group: Decoder, epoch: _Epoch, form: Hashable, pool: pools.Pool, seen: Observed
+    group: Decoder, epoch: Epoch, entry: Entry, seen: Observed, cache: caches.StandIn
 ) -> None:
-    where = device.of(seen.step.hidden.device)
+    where, entry.reads = entry.where, cache.reads
     start, free = time.perf_counter(), where.free_memory()
     try:
-        made = pools.twice(where, Capture, pool, seen)
+        made = pools.twice(where, Capture, pools.pool_of(where), seen, cache)
+        epoch.budget.grant(entry, made.size)
     except Exception as error:  # it is someone else's code, on arguments that it never expected
-        epoch.captures[form] = why = pools.reason_of(error)
-        _count(Decision(None, why))
+        entry.refusal = pools.reason_of(error)
+        _count(Decision(None, entry.refusal))
     else:
         taken = None if free is None else free - (where.free_memory() or 0)
         for_kernels = made.kernel_seconds
         seconds = time.perf_counter() - start - for_kernels
-        epoch.captures[form] = made
+        entry.capture, entry.used = made, tick()
         group.costs[len(seen.result)] = Cost(seconds, taken, for_kernels)
         group.outcome = Outcome.joined([Outcome(Counter([_REPLAY])), made.outcome])
         _count(_CAPTURED)

@@ -14,7 +14,7 @@ import torch
 from portable_fusions import compat
 from portable_fusions.replay import appending
 from portable_fusions.replay.attending import Lookup
-from portable_fusions.replay.steps import CONSTANTS, Inputs, Opaque
+from portable_fusions.replay.steps import CONSTANTS, Opaque
 from portable_fusions.runtime import ledger
 from portable_fusions.runtime.fused import Fused
 from portable_fusions.runtime.handwritten import APPEND
@@ -51,11 +51,16 @@ def _spelled(value: Any) -> Hashable:
 
 
 class Gap(NamedTuple):
-    """A layer's two calls, with the arguments that follow the tensors, which are buffers."""
+    """An update and then attention, with the arguments that follow the tensors, which are buffers.
 
-    key: torch.Tensor
-    value: torch.Tensor
-    update: Arguments
+    ``holder`` is the place of what is updated among the cache's reads. With no ``update``, it is
+    that of a layer whose keys and values attention takes as they are.
+    """
+
+    holder: int
+    key: Any
+    value: Any
+    update: Arguments | None
     lookup: Lookup
     module: torch.nn.Module
     query: torch.Tensor
@@ -70,7 +75,7 @@ class Gap(NamedTuple):
 class Gaps:
     """Making it verifies their kernels. ``left`` has the reason for each op that is not used."""
 
-    def __init__(self, gaps: list[Gap], cache: Any) -> None:
+    def __init__(self, gaps: list[Gap], read: list[Any]) -> None:
         self.left: dict[str, str] = {}
         self._gaps = gaps
         self._lookups = {gap.lookup.arguments: gap.lookup for gap in gaps}
@@ -80,16 +85,17 @@ class Gaps:
         ]
         self._firsts = [kinds.index(kind) for kind in kinds]  # the first gap to attend alike
         self._distinct = set(self._firsts)
-        self._is_alike = compat.likeness(gaps[0].result)
+        self._is_alike = compat.likeness(*(gap.result for gap in gaps[:1]))
+        self._holder = next((gap.holder for gap in gaps if gap.update), 0)  # of the appender
         self._appender: appending.Appender | None = None
         self._indexes: list[int | None] = [None] * len(gaps)  # in the cache, if it takes the gap
         self._copy: appending.Kept | None = None
         with self._unless_refused(str(APPEND.name)):
-            self._join_appends(cache)
+            self._join_appends(read[self._holder])
         with self._unless_refused(str(COPY.name)):
-            result = gaps[0].result
-            if result.is_contiguous() and all(self._is_alike(gap.result) for gap in gaps):
-                self._copy = appending.direct_launch(COPY, (result, result.clone()))
+            results = [gap.result for gap in gaps]
+            if gaps and results[0].is_contiguous() and all(map(self._is_alike, results)):
+                self._copy = appending.direct_launch(COPY, (results[0], results[0].clone()))
 
     @contextlib.contextmanager
     def _unless_refused(self, name: str) -> Iterator[None]:
@@ -100,6 +106,8 @@ class Gaps:
 
     def _join_appends(self, cache: Any) -> None:
         for place, gap in enumerate(self._gaps):
+            if gap.update is None or gap.holder != self._holder:
+                continue
             index, *rest = gap.update.args or (None,)
             if appending.only_appends(cache, index, tuple(rest), gap.update.kwargs):
                 layer = cache, index, gap.key, gap.value
@@ -110,20 +118,27 @@ class Gaps:
         """What each of its layers' lookups gives now."""
         return {key: lookup.function() for key, lookup in self._lookups.items()}
 
-    def run(self, inputs: Inputs, attend: dict[Any, Any], replays: list[Callable[[], Any]]) -> None:
+    def run(
+        self,
+        passed: list[Any],
+        read: list[Any],
+        attend: dict[Any, Any],
+        replays: list[Callable[[], Any]],
+    ) -> None:
         """Each gap, and then the graph that follows it."""
-        cache, passed = inputs.cache, inputs.passed
         ran: list[ledger.Entry] = []
-        append = self._appender and self._appender.for_step(cache, ran)
+        append = self._appender and self._appender.for_step(read[self._holder], ran)
         copy, is_alike = self._copy, self._is_alike
         calls = {first: self._gaps[first].attention(attend, passed) for first in self._distinct}
         for gap, index, first, replay in zip(
             self._gaps, self._indexes, self._firsts, replays, strict=True
         ):
             kept = append(index, gap.key, gap.value) if append and index is not None else None
-            if kept is None:
+            if gap.update is None:
+                kept = read[gap.holder].keys, read[gap.holder].values
+            elif kept is None:
                 args, kwargs = gap.update.filled(passed)
-                kept = cache.update(gap.key, gap.value, *args, **kwargs)
+                kept = read[gap.holder].update(gap.key, gap.value, *args, **kwargs)
             function, args, kwargs = calls[first]
             result = function(gap.module, gap.query, *kept, *args, **kwargs)[0]
             if copy and is_alike(result) and not (address := result.data_ptr()) & 15:

@@ -20,13 +20,14 @@ class Opaque:
 
     __slots__ = ("index",)
 
-    def __init__(self, index: int | None = None) -> None:
-        self.index: Any = index
+    def __init__(self, index: Any = None) -> None:
+        self.index = index
 
     def _refuse(self, *others: Any) -> NoReturn:
         raise Unsupported("code other than attention reads the mask, positions or cache")
 
     __bool__ = __eq__ = __getattr__ = __getitem__ = __hash__ = _refuse
+    __add__ = __radd__ = __mul__ = __rmul__ = _refuse
 
 
 PENDING = Opaque()  # the hidden states of a layer that has not run yet

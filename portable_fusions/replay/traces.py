@@ -6,9 +6,7 @@ is found by the addresses of the weights that it reads, and so is never stale.
 
 from __future__ import annotations
 
-import itertools
 import time
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,13 +16,12 @@ from portable_fusions import compat, costs, device
 from portable_fusions.compat import aten
 from portable_fusions.device import Device
 from portable_fusions.replay import pools, purity
+from portable_fusions.replay.budget import GRAPH_BYTES, Budget, Held, tick
 from portable_fusions.replay.buffers import Buffers
 from portable_fusions.runtime import ledger, modes, obstacles
 from portable_fusions.spec import Decision, Unsupported
 from portable_fusions.verify import bits, stock
 
-BUDGET = 2**30  # bytes
-_GRAPH_BYTES = 2**18  # what the driver holds for one, roughly
 _CALLS = 3  # of one layer before a capture. Its plans have settled by then
 _CALLS_WITHOUT_WEIGHTS = 256  # which is more than a model has layers
 _MOST_FORMS, _MOST_ALIKE, _MOST_LAYERS = 128, 8, 1024
@@ -32,7 +29,7 @@ _LEAST_GAIN, _LONGEST_PAUSE = 1.05, 31
 _FINDING_SECONDS = 30e-6  # a graph, and taking a turn
 _REPLAYED = Decision("graph_replay", "identical to the uncaptured call on this device")
 
-_address, _tick = torch.Tensor.data_ptr, itertools.count().__next__
+_address = torch.Tensor.data_ptr
 
 
 def _settings() -> tuple[Any, ...]:
@@ -47,7 +44,7 @@ def _settings() -> tuple[Any, ...]:
     )
 
 
-class _Form:
+class _Form(Held):
     """One trace's calls that differ only in their data and in the addresses of their weights.
 
     For each set of those addresses, ``calls`` has a count, and then ``graphs`` a graph.
@@ -56,51 +53,25 @@ class _Form:
     def __init__(
         self, tensors: list[torch.Tensor], where: Device, settings: Any, wanted: int
     ) -> None:
-        self.where, self.settings = where, settings
-        self.fits, self.wanted, self.used = compat.likeness(*tensors), wanted, 0
+        super().__init__(where)
+        self.settings, self.fits, self.wanted = settings, compat.likeness(*tensors), wanted
         self.calls: dict[tuple[int, ...], int] = {}
         self.graphs: dict[tuple[int, ...], Any] = {}
         self.buffers: Buffers | None = None
-        self.size, self.is_refused = 0, False
+        self.is_refused = False
 
     def drop(self) -> None:
         """It must then come more often, or a small budget would capture all the time."""
-        if self.graphs:
-            self.where.record_event().synchronize()  # a replay may still be reading its buffers
+        super().drop()
         self.calls, self.graphs, self.buffers = {}, {}, None
-        self.size, self.wanted = 0, 4 * self.wanted
+        self.wanted *= 4
 
 
-class Replays:
-    """One model's graphs. They hold at most ``budget`` bytes, and the least recent go first."""
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self._forms: weakref.WeakSet[_Form] = weakref.WeakSet()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Replays:
-        return Replays(self.budget)
+class Replays(Budget):
+    """One model's graphs."""
 
     def __call__(self, compiled: Any, name: str) -> Replayer:
         return Replayer(self, compiled, name)
-
-    def has_room(self, form: _Form) -> bool:
-        """For one more graph, if all other forms gave way."""
-        return form.size + _GRAPH_BYTES <= self.budget and len(form.graphs) < _MOST_LAYERS
-
-    def grant(self, form: _Form, size: int) -> None:
-        if form.size + size > self.budget:
-            raise Unsupported(f"it needs more than the {self.budget:,} bytes of graph_bytes")
-        self._forms.add(form)
-        form.size += size
-        others = sorted((x for x in self._forms if x.size and x is not form), key=lambda x: -x.used)
-        while form.size + sum(each.size for each in others) > self.budget:
-            others.pop().drop()
-
-    def clear(self) -> None:
-        for form in [*self._forms]:
-            with pools.pool_of(form.where).turn():
-                form.drop()
 
 
 class Replayer:
@@ -165,7 +136,7 @@ class Replayer:
         if pool.is_in_turn() or where.is_capturing():
             return self._run(*inputs)
         with pool.turn():
-            graph, buffers, form.used = form.graphs.get(layer), form.buffers, _tick()
+            graph, buffers, form.used = form.graphs.get(layer), form.buffers, tick()
             if buffers and graph:
                 ledger.count(self._entry)
                 return buffers.around(graph.replay, inputs)
@@ -198,9 +169,10 @@ class Replayer:
         if reason := pools.obstacle(where) or stock.eager().foreign_override():
             form.calls[layer], self.note = 0, reason
             return
-        if form.graphs and not self._replays.has_room(form):  # its weights may have been replaced
+        is_full = form.size + GRAPH_BYTES > self._replays.most or len(form.graphs) >= _MOST_LAYERS
+        if form.graphs and is_full:  # its weights may have been replaced
             form.drop()
-            self.note = f"it needs more than the {self._replays.budget:,} bytes of graph_bytes"
+            self.note = self._replays.refusal
             return
         with costs.spent("checks", f"a graph of {self._name}") as verdict, ledger.suspended():
             try:
@@ -218,7 +190,7 @@ class Replayer:
 
     def _captured(self, form: _Form, inputs: Any, results: Any, where: Device) -> Any:
         buffers = form.buffers or Buffers(inputs, self._copied, results, where.handle)
-        self._replays.grant(form, _GRAPH_BYTES + buffers.size * (not form.buffers))
+        self._replays.grant(form, GRAPH_BYTES + buffers.size * (not form.buffers))
         pool = pools.pool_of(where)
         [graph] = pools.twice(where, pool.capture, lambda cut: buffers.work(self._run, inputs))
         for ours, its in zip(buffers.around(graph.replay, inputs), results, strict=True):

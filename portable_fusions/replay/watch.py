@@ -19,12 +19,23 @@ _IDLE_HOOKS = "transformers.utils.output_capturing"  # unless outputs are asked 
 _address = torch.Tensor.data_ptr
 
 
+def name_of_layers(decoder: torch.nn.Module) -> str | None:
+    """That of its largest list of modules."""
+    sizes = {
+        name: len([*child.modules()])
+        for name, child in module_state.children(decoder).items()
+        if isinstance(child, torch.nn.ModuleList)
+    }
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
 class Snapshot:
     """A record of the layers as they are. ``refusal`` is why they cannot be captured like this."""
 
     def __init__(self, decoder: Any) -> None:
-        self.layers: list[torch.nn.Module] = list(decoder.layers)
-        self._root, self._era = decoder.layers, obstacles.era
+        self.name = str(name_of_layers(decoder))
+        self._root, self._era = getattr(decoder, self.name, torch.nn.ModuleList()), obstacles.era
+        self.layers: list[torch.nn.Module] = list(self._root)
         modules = list(self._root.modules())
         reach = Code(map(type, modules))
         reach.stranger_in_calls(())
@@ -44,7 +55,7 @@ class Snapshot:
         return name and f"the code of {name} is not torch's, transformers' or peft's"
 
     def holds(self, decoder: Any) -> bool:
-        is_same = decoder.layers is self._root and obstacles.era is self._era
+        is_same = getattr(decoder, self.name, None) is self._root and obstacles.era is self._era
         if not (is_same and self._state.holds() and self.code.holds()):
             return False
         return self._weights is None or self._weights.hold(self._state.tensors())

@@ -13,7 +13,7 @@ from torch import nn
 import portable_fusions as pf
 from portable_fusions import device as devices
 from portable_fusions.regions import waiting
-from portable_fusions.replay import buffers, traces
+from portable_fusions.replay import budget, buffers, traces
 from tests.support.checks import assert_identical, counts
 from tests.support.fusing import sharing
 
@@ -172,7 +172,7 @@ def test_memory_outside_an_input_is_not_read_from_its_copy(pair, randn):
 
 @thorough
 def test_the_graphs_of_replaced_weights_give_way(pair, randn):
-    (eager, model), kept = pair(graph_bytes=4 * traces._GRAPH_BYTES), []
+    (eager, model), kept = pair(graph_bytes=4 * budget.GRAPH_BYTES), []
     for _ in range(4):
         kept.append(model[1].up.weight.data)
         for each in (eager, model):
@@ -204,7 +204,7 @@ def test_a_replay_that_differs_is_never_used(pair, randn, monkeypatch):
 
 @thorough
 def test_the_least_recent_graphs_go_first(pair, randn):
-    eager, model = pair(graph_bytes=5 * traces._GRAPH_BYTES)
+    eager, model = pair(graph_bytes=5 * budget.GRAPH_BYTES)
     replays(eager, model, [randn(17, 32)])
     for rows in (18, 19, 18, 20):
         replays(eager, model, [randn(rows, 32) for _ in range(5)])

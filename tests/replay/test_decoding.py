@@ -16,7 +16,7 @@ import portable_fusions as pf
 from portable_fusions import cli
 from portable_fusions import device as devices
 from portable_fusions.cli.workloads import timing
-from portable_fusions.replay import decoder
+from portable_fusions.replay import decoder, epochs
 from portable_fusions.replay.capture import Capture
 from portable_fusions.replay.pools import Pool
 from tests.support.checks import assert_identical, thorough
@@ -48,7 +48,7 @@ def test_sampling_and_beam_search(options, build):
 
 @pytest.mark.thorough
 def test_each_batch_size_is_captured_once_up_to_the_limits(warm, monkeypatch):
-    monkeypatch.setattr(decoder, "MOST_CAPTURES", 2)
+    monkeypatch.setattr(epochs, "MOST_CAPTURES", 2)
     monkeypatch.setattr(decoder, "MOST_ROWS", 3)
     assert warm.check(batch=2, steps=2) == {CAPTURED: 1, REPLAYED: 1}
     warm.check_uncaptured("2 captures already", batch=3, steps=1)
@@ -73,12 +73,13 @@ def test_two_threads_get_their_own_answers(warm, device):
 
 
 def test_a_replay_that_differs_is_never_used(build, monkeypatch):
-    twins, start = build(), Capture._start
+    twins, check = build(), Capture._check
 
-    def negated(capture, inputs):
-        start(capture, types.SimpleNamespace(copied=[-tensor for tensor in inputs.copied]))
+    def negated(capture, seen, *rest):
+        inputs = types.SimpleNamespace(copied=[-tensor for tensor in seen.inputs.copied])
+        check(capture, seen._replace(inputs=inputs), *rest)
 
-    monkeypatch.setattr(Capture, "_start", negated)
+    monkeypatch.setattr(Capture, "_check", negated)
     twins.check_uncaptured("a replay gave other bits", steps=2)
 
 
@@ -92,7 +93,9 @@ def test_without_graphs_the_model_runs_fused(device, unprobed, monkeypatch):
 
 @pytest.mark.parametrize("undo", [pf.unpatch, *thorough(pf.patch)])
 def test_unpatching_frees_the_capture_at_once(undo, warm):
-    [held] = map(weakref.ref, warm.model.model.forward.group.epoch.captures.values())
+    [held] = (
+        weakref.ref(x.capture) for [x] in warm.model.model.forward.group.epoch.entries.values()
+    )
     undo(warm.model)
     assert held() is None
     assert warm.check(steps=1) == {}

@@ -1,0 +1,201 @@
+"""Decoders that keep more than keys and values: recurrent states, and an encoder's."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+from transformers import cache_utils
+
+import portable_fusions as pf
+from portable_fusions.replay import budget
+from portable_fusions.replay.gaps import Gaps
+from tests.support.checks import thorough
+from tests.support.twins import CAPTURED, REPLAYED
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(cache_utils, "LinearAttentionLayer"), reason="needs a cache with recurrent layers"
+)
+
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+SIZES = {"hidden_size": 32, "vocab_size": 64, "num_hidden_layers": 2}
+CONFIGS = {
+    "qwen3_5_text": SIZES
+    | HEADS
+    | {"head_dim": 16, "intermediate_size": 32}
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 16, "linear_num_key_heads": 2}
+    | {"linear_value_head_dim": 16, "linear_num_value_heads": 2},
+    "mamba": SIZES | {"state_size": 4},
+    "gpt2": {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 64},
+    "bart": {"d_model": 32, "vocab_size": 64, "encoder_layers": 1, "decoder_layers": 2}
+    | {"encoder_attention_heads": 2, "encoder_ffn_dim": 32}
+    | {"decoder_attention_heads": 2, "decoder_ffn_dim": 32, "forced_eos_token_id": None},
+}
+HYBRID = "qwen3_5_text"
+
+
+@pytest.fixture
+def of(build, device):
+    def of(name, **options):
+        def make():
+            config = transformers.AutoConfig.for_model(name, **CONFIGS[name])
+            kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+            torch.manual_seed(0)
+            model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+            return model.to(device, torch.bfloat16).eval()
+
+        twins = build()
+        twins.model, twins.eager = pf.patch(make(), graphs=True, **options), make()
+        return twins
+
+    return of
+
+
+def states_of(cache):
+    kept = (x for layer in cache.layers for x in vars(layer).values() if type(x) is dict)
+    return [each for found in kept for each in found.values() if torch.is_tensor(each)]
+
+
+def decoding(twins, change=lambda cache: None, steps=2, batch=1):
+    """A loop that gives each step's result and the states. ``change`` follows the prompt."""
+
+    @torch.no_grad()
+    def run(model):
+        tokens = torch.arange(batch * (2 + steps), device=twins.device).view(batch, -1)
+        made = [model.model(tokens[:, :2], use_cache=True)]
+        [(name, cache)] = [each for each in made[0].items() if hasattr(each[1], "layers")]
+        change(cache)
+        made += [model.model(token, **{name: cache}) for token in tokens[:, 2:].split(1, dim=1)]
+        return [*(each.last_hidden_state for each in made), *states_of(cache)]
+
+    return run
+
+
+@pytest.fixture
+def hybrid(of):
+    twins = of(HYBRID)
+    assert twins.check(decoding(twins, steps=1)) == {CAPTURED: 1}
+    return twins
+
+
+@pytest.mark.parametrize("name", ["bart", *thorough(HYBRID, "mamba", "gpt2")])
+def test_one_capture_serves_later_requests(name, of):
+    twins = of(name)
+    assert twins.check(twins.generate)[CAPTURED] == 1
+    later = twins.check(twins.generate, length=6, seed=1)
+    assert (later[REPLAYED], later.get(CAPTURED)) == (3, None)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["bart", HYBRID])
+def test_beam_search_which_replaces_what_the_cache_holds(name, of):
+    twins = of(name)
+    assert twins.check(twins.generate, batch=1, num_beams=2, count=5)[REPLAYED] >= 2
+
+
+def test_each_request_keeps_its_own_states(hybrid):
+    def scale(cache):
+        for each in states_of(cache):
+            each.mul_(3)
+
+    def both(model):
+        return decoding(hybrid)(model) + decoding(hybrid, scale)(model)
+
+    assert hybrid.check(both) == {REPLAYED: 4}
+
+
+@pytest.mark.thorough
+def test_what_no_layer_reads_may_differ(hybrid):
+    def annotate(cache):
+        cache.notes, cache.itself = {"seen": torch.ones(2), "by": object()}, cache
+
+    assert hybrid.check(decoding(hybrid, annotate)) == {REPLAYED: 2}
+    assert hybrid.check(decoding(hybrid, annotate, batch=2)) == {CAPTURED: 1, REPLAYED: 1}
+
+
+@pytest.mark.thorough
+def test_a_cache_that_records_its_past_is_left_to_its_own_code(hybrid):
+    ways = hybrid.check(decoding(hybrid, lambda cache: cache.layers[0].activate_past_recording()))
+    assert not {CAPTURED, REPLAYED} & {*ways}
+    assert hybrid.check(decoding(hybrid)) == {REPLAYED: 2}
+
+
+@pytest.mark.thorough
+def test_states_that_share_memory_are_not_copied(hybrid):
+    def share(cache):
+        layer = cache.layers[0]
+        memory, like = layer.recurrent_states[0].view(torch.bfloat16), layer.conv_states[0]
+        layer.conv_states[0] = memory.flatten()[: like.numel()].view_as(like).zero_()
+
+    hybrid.check_uncaptured("share memory", run=decoding(hybrid, share, steps=1))
+
+
+@pytest.mark.thorough
+def test_a_replaced_method_of_the_cache_runs_on_each_step(hybrid, monkeypatch):
+    stock = cache_utils.LinearAttentionLayer.update_recurrent_state
+
+    def halving(self, states, *args, **kwargs):
+        return stock(self, states / 2, *args, **kwargs)
+
+    monkeypatch.setattr(cache_utils.LinearAttentionLayer, "update_recurrent_state", halving)
+    hybrid.check_uncaptured("halving", run=decoding(hybrid))
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("trusted")
+@pytest.mark.parametrize("place", [vars, lambda layer: layer.conv_kernel_size], ids=["own", "dict"])
+def test_a_count_in_python_goes_on(place, of, monkeypatch):
+    twins, stock = of(HYBRID), cache_utils.LinearAttentionLayer.update_recurrent_state
+
+    def counting(self, states, *args, **kwargs):
+        if place is vars:
+            count = self.count = getattr(self, "count", 0) + 1
+        else:
+            count = place(self)["count"] = place(self).get("count", 0) + 1
+        return stock(self, states * count, *args, **kwargs)
+
+    monkeypatch.setattr(cache_utils.LinearAttentionLayer, "update_recurrent_state", counting)
+    assert not {CAPTURED, REPLAYED} & {*twins.check(decoding(twins, steps=6))}
+
+
+@pytest.mark.thorough
+def test_after_an_error_the_states_are_as_far_as_eagers(hybrid, monkeypatch):
+    def failing(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    def run(model):
+        caches = []
+
+        def spoil(cache):
+            caches.append(cache)
+            patched.setattr(*((Gaps, "run") if model is hybrid.model else eagers), failing)
+
+        eagers = model.model.layers[1].self_attn, "forward"
+        with monkeypatch.context() as patched, pytest.raises(torch.OutOfMemoryError):
+            decoding(hybrid, spoil)(model)
+        return states_of(caches[0])
+
+    assert hybrid.check(run) == {REPLAYED: 1}
+
+
+@pytest.mark.thorough
+def test_a_capture_does_not_keep_the_cache_that_it_saw(of, request):
+    twins, held = of(HYBRID), []
+    twins.check(decoding(twins, steps=1, batch=2))
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    run = decoding(twins, lambda cache: held.append(weakref.ref(cache)), steps=1)
+    assert twins.check(run) == {CAPTURED: 1}
+    assert [each() for each in held] == [None, None]
+
+
+@pytest.mark.thorough
+def test_captures_stay_within_the_budget(of):
+    twins = of(HYBRID, graph_bytes=100)
+    twins.check_uncaptured("100 bytes of graph_bytes", run=decoding(twins))
+    pf.patch(twins.model, graphs=True, graph_bytes=3 * budget.GRAPH_BYTES)
+    for batch in (1, 2, 1, 2):
+        assert twins.check(decoding(twins, steps=1, batch=batch)) == {CAPTURED: 1}
+    twins.check_uncaptured("has made room", run=decoding(twins, steps=1))
