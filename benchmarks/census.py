@@ -21,6 +21,7 @@ import torch
 
 import portable_fusions as pf
 from benchmarks.zoo import ZOO, Builder
+from benchmarks.zoo.decoding import DECODING
 from portable_fusions.cli import common
 from portable_fusions.cli.workloads import timing
 from portable_fusions.device import Device
@@ -31,6 +32,7 @@ BEYOND_INDUCTOR = "qwen3.5-9b", "granite4-h-micro", "vae-wan"
 NOT_BY_DEFAULT = ("bert-sentence",)
 FIRST_CALL_SECONDS = 120
 _CONVOLUTIONAL = re.compile("Res(net|idual)Block")
+_ALL = ZOO | DECODING
 
 Run = Callable[[], torch.Tensor]
 
@@ -89,7 +91,7 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
 
     def build() -> Any:
         chosen = getattr(torch, dtype or "bfloat16")
-        return ZOO[name](Builder(str(where), chosen, tiny=options.tiny))
+        return _ALL[name](Builder(str(where), chosen, tiny=options.tiny))
 
     eager, run = build()
     runs, expected = {"eager": run}, run()
@@ -184,8 +186,8 @@ def main() -> None:
     parser.add_argument("--commit", help="to name in the record")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := {each.partition(":")[0] for each in options.models or ()} - ZOO.keys():
-        parser.error(f"no such model: {min(unknown)}; valid models: {', '.join(ZOO)}")
+    if unknown := {each.partition(":")[0] for each in options.models or ()} - _ALL.keys():
+        parser.error(f"no such model: {min(unknown)}; valid models: {', '.join(_ALL)}")
     if options.worker:
         work(options)
     else:

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Measures all that the tables of docs/performance.md show, into a folder of JSON records.
+# Measures all that the tables of docs/performance.md show, and replay on more models, into
+# a folder of JSON records.
 # Run it from the repository's root.
 set -eu
 records=${1:-$(dirname "$0")/records}
@@ -11,7 +12,17 @@ record() {
     mv "$records/$name.tmp" "$records/$name.json"
 }
 
-python -m benchmarks.census "$records/census.json" --at-once 16 --commit "$(git rev-parse --short HEAD)"
+census() {
+    name=$1
+    shift
+    python -m benchmarks.census "$records/$name.json" --commit "$(git rev-parse --short HEAD)" "$@"
+}
+
+census census --at-once 16
+census graphs --contenders patched graphs reduce-overhead \
+    --models sd15-unet sdxl-unet t5-xxl clip-l-text bert-sentence
+census decoding --contenders graphs --at-once 1 --models qwen3-30b-a3b-decoding gpt-oss-20b-decoding \
+    qwen3-vl-8b-decoding qwen3.5-9b-decoding whisper-large-v3-turbo-decoding
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
 # Not first, so that no contender's cold call also pays for the first use of its Python files.
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold

@@ -18,6 +18,7 @@ class Builder:
     ) -> None:
         self.device, self.dtype, self._is_tiny = torch.device(device), dtype, tiny
         self._generator = torch.Generator().manual_seed(1)
+        self.depth: int | None = None  # of a language model, in place of the usual
 
     def size(self, real: Any, tiny: Any) -> Any:
         return tiny if self._is_tiny else real

@@ -25,7 +25,7 @@ def _decoder(
         "num_key_value_heads": make.size(kv, 1),
         "head_dim": make.size(head, 32),
         "vocab_size": make.size(vocab, 128),
-        "num_hidden_layers": make.size(layers, tiny_layers),
+        "num_hidden_layers": make.size(make.depth or layers, tiny_layers),
         "pad_token_id": 0,
         "bos_token_id": 1,
         "eos_token_id": 2,
@@ -52,13 +52,14 @@ def qwen3_5_9b(make: Builder) -> Built:
         "mrope_interleaved": True,
         "mrope_section": make.size([11, 11, 10], [2, 1, 1]),
     }
+    kinds = ["linear_attention"] * make.size(3, 1) + ["full_attention"]
     return _lm(
         make,
         "Qwen3_5",
         "Qwen3_5TextConfig",
         **_decoder(make, 4096, 12288, 16, 4, 256, 248320),
         rope_parameters=rope,
-        layer_types=["linear_attention"] * make.size(3, 1) + ["full_attention"],
+        layer_types=kinds * make.size((make.depth or 4) // 4, 1),
         linear_key_head_dim=make.size(128, 16),
         linear_value_head_dim=make.size(128, 16),
         linear_num_key_heads=make.size(16, 2),
