@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils._pytree
 
 
 def _find(path: str, default: Any = None) -> Any:
@@ -152,6 +153,11 @@ def likeness(*models: torch.Tensor) -> Callable[..., bool]:
 
 may_be_autocasting = _find("_C._is_any_autocast_enabled", lambda: True)
 _has_autocast = functools.cache(torch.amp.is_autocast_available)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """In containers of the same types, transformers' outputs among them."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, value)
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

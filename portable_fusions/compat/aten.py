@@ -88,23 +88,33 @@ def adds_bias_apart(*convolution: Any) -> bool:
     return backend.name in ("Cudnn", "CudnnTranspose")
 
 
-_SETTINGS = (
+def _getters(*names: str) -> list[Any]:
+    return [getter for name in names if (getter := getattr(torch._C, f"_get_{name}", None))]
+
+
+_OF_ATTENTION = _getters(
     *("flash_sdp_enabled", "mem_efficient_sdp_enabled", "cudnn_sdp_enabled", "math_sdp_enabled"),
     *("overrideable_sdp_enabled", "sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction"),
+)
+_OF_CONVOLUTIONS = _getters(
     *("cudnn_enabled", "cudnn_depthwise_kernel", "mkldnn_enabled", "deterministic_algorithms"),
     *("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic", "miopen_immediate"),
     "onednn_allow_tf32",
 )
-_GETTERS = [getter for name in _SETTINGS if (getter := getattr(torch._C, f"_get_{name}", None))]
 if hasattr(torch._C, "_get_fp32_precision_getter"):  # the older getter raises once this one is used
-    _GETTERS.append(functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"))
+    _OF_CONVOLUTIONS.append(functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"))
 else:
-    _GETTERS.append(torch._C._get_cudnn_allow_tf32)
+    _OF_CONVOLUTIONS.append(torch._C._get_cudnn_allow_tf32)
+_GETTERS = *_OF_ATTENTION, *_OF_CONVOLUTIONS
 
 
 def backend_settings() -> list[Any]:
     """What decides which ops and kernels eager makes of attention or a convolution."""
     return [getter() for getter in _GETTERS]
+
+
+def convolution_settings() -> tuple[Any, ...]:
+    return tuple([getter() for getter in _OF_CONVOLUTIONS])
 
 
 times_convolutions = torch._C._get_cudnn_benchmark

@@ -60,6 +60,11 @@ def _is_plain(value: Any) -> bool:
     )
 
 
+def _is_dense(x: torch.Tensor) -> bool:
+    has_gaps = layout.extent(x.shape, x.stride()) != x.numel()
+    return not (has_gaps or layout.may_overlap_itself(x.shape, x.stride()))
+
+
 def _description(value: Any, *, is_stored: bool) -> Any:
     """All that taped code can learn of a value, apart from its parts."""
     kind = type(value)
@@ -80,7 +85,7 @@ class Part:
     def __init__(self, value: Any, depth: int = 0, *, is_stored: bool = False) -> None:
         self.value, self.kind, self.is_stored = value, type(value), is_stored
         self.description = _description(value, is_stored=is_stored)
-        self.is_state = not is_stored and _is_plain(value)
+        self.is_state = not is_stored and _is_plain(value) and _is_dense(value)
         self.parts: dict[Any, Part] | None = None
         is_object = _is_cache(self.kind) and not is_stored
         is_list = self.kind is list and not is_stored
@@ -164,8 +169,8 @@ class StandIn:
     ``buffers`` has one for each state of ``before``. Misuse raises :class:`Unsupported`.
     """
 
-    def __init__(self, before: Part, code: Code, where: torch.device) -> None:
-        self.reads, self._code, self._where = Reads(before.kind), code, where
+    def __init__(self, before: Part, reads: Reads, code: Code, where: torch.device) -> None:
+        self.reads, self._code, self._where = reads, code, where
         self._objects: list[_Object] = []
         self.updates: list[tuple[int, Any, Any, tuple[Any, ...], dict[str, Any]]] = []
         self.buffers = {each: layout.empty_as(each.value) for each in before.states()}
@@ -192,17 +197,15 @@ class StandIn:
 
     def _made(self, part: Part, place: int) -> Any:
         if part.is_state:
-            shape, strides = part.value.shape, part.value.stride()
-            is_dense = layout.extent(shape, strides) == shape.numel()
-            if part.value.device != self._where or not is_dense:
-                raise Unsupported("a state in its cache is not dense, or is on another device")
+            if part.value.device != self._where:
+                raise Unsupported("a state in its cache is on another device")
             self.states.append(part)
             self.reads.states.append(place)
             return self.buffers[part]
         if part.kind in CONSTANTS or part.value is ABSENT:
             return part.value
         if part.parts is None:
-            raise Unsupported(f"its layers read a {part.kind.__name__} from the cache")
+            raise Unsupported(f"its cache has a {part.kind.__name__} that cannot be copied")
         if part.kind not in (dict, list):
             return self._object(part, part.parts, place)
         items = {k: self._read(place, k, x, is_attribute=False) for k, x in part.parts.items()}

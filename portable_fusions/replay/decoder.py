@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from portable_fusions import compat, device
-from portable_fusions.compat import module_state, namespaces
+from portable_fusions.compat import aten, module_state, namespaces
 from portable_fusions.device import Device
 from portable_fusions.regions import reasons
 from portable_fusions.regions.forwards import needs_gradients
@@ -43,7 +43,9 @@ def is_decoder(module: torch.nn.Module) -> bool:
         return False
     names = inspect.signature(forward).parameters
     takes_tokens = "input_ids" in names or "inputs_embeds" in names
-    return takes_tokens and "use_cache" in names and name_of_layers(module) is not None
+    if not (takes_tokens and "use_cache" in names and name_of_layers(module)):
+        return False
+    return not any(is_decoder(each) for each in module.modules() if each is not module)
 
 
 class Cost(NamedTuple):
@@ -136,6 +138,8 @@ def _run_deferred(
     }
     try:
         result = _run_on_twin(module, {**others, epoch.watch.name: step.stand_ins()}, args, kwargs)
+        if step.is_direct:
+            _count(Decision(None, "its layers are given no cache"))
         if step.has_started or not step.calls:
             return result
     except Exception:
@@ -164,36 +168,37 @@ def _finish(group: Decoder, epoch: Epoch, step: Step) -> Any:
         where = _place(inputs, epoch)
     except Unsupported as refusal:
         return _uncaptured(step, str(refusal))
-    settings = compat.blas_settings(), compat.fp32_precision(), torch.get_default_dtype()
-    form = inputs.form, settings, modes.current(), torch.is_inference_mode_enabled()
-    pool, (entry, read) = pools.pool_of(where), epoch.find(form, inputs.cache)
+    settings = compat.blas_settings(), compat.fp32_precision(), aten.convolution_settings()
+    state = torch.get_default_dtype(), modes.current(), torch.is_inference_mode_enabled()
+    form = inputs.form, settings, state
+    pool, (entry, known, read) = pools.pool_of(where), epoch.find(form, inputs.cache)
     if pool.is_in_turn():
         return _uncaptured(step, "it was called in the middle of another replay")
-    if entry and (known := entry.capture):
+    if entry and known:
         attend = known.gaps.attention_functions()
         if name := next(filter(None, map(epoch.watch.code.stranger_in, attend.values())), None):
             return _uncaptured(step, f"its attention runs {name}, which might keep a buffer")
-        if not caches.are_apart([read[place] for place in entry.reads.states]):
-            return _uncaptured(step, "two states of its cache share memory")
         with pool.turn():
-            if entry.capture is known:
+            is_held = entry.capture is known
+            if is_held and caches.are_apart([read[place] for place in entry.reads.states]):
                 entry.used = tick()
                 _count(_REPLAYED)
                 return known.replay(inputs, read, attend)
+        if is_held:
+            return _uncaptured(step, "two states of its cache share memory")
     try:
-        cache = epoch.stand_in(form, entry, inputs.cache, where)
+        before = epoch.before_capture(form, entry, inputs.cache, where)
     except Unsupported as refusal:
         return _uncaptured(step, str(refusal))
-    with contextlib.closing(cache):
-        alike = [*epoch.entries.get(form, ())]
-        seen = observe(step, inputs)  # outside the turn, since it may run anyone's attention
-        with pool.turn():
-            if alike != epoch.entries.get(form, []) or (entry and entry.capture):
-                _count(Decision(None, "another thread was capturing it"))
-            else:
-                entry = entry or Entry(where, cache.reads)
-                _capture(group, epoch, entry, seen, cache)
-                epoch.entries[form] = [*dict.fromkeys([*alike, entry])]
+    alike = [*epoch.entries.get(form, ())]
+    seen = observe(step, inputs)  # outside the turn, since it may run anyone's attention
+    with pool.turn():
+        if alike != epoch.entries.get(form, []) or (entry and entry.capture):
+            _count(Decision(None, "another thread was capturing it"))
+        else:
+            entry = entry or Entry(where)
+            _capture(group, epoch, entry, seen, before)
+            epoch.entries[form] = [*dict.fromkeys([*alike, entry])]
     return seen.result
 
 
@@ -215,21 +220,23 @@ def _place(inputs: Inputs, epoch: Epoch) -> Device:
 
 
 def _capture(
-    group: Decoder, epoch: Epoch, entry: Entry, seen: Observed, cache: caches.StandIn
+    group: Decoder, epoch: Epoch, entry: Entry, seen: Observed, before: caches.Part
 ) -> None:
-    where, entry.reads = entry.where, cache.reads
+    where, reads = entry.where, caches.Reads(before.kind)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        made = pools.twice(where, Capture, pools.pool_of(where), seen, cache)
+        cache = caches.StandIn(before, reads, epoch.watch.code, where.handle)
+        with contextlib.closing(cache):
+            made = pools.twice(where, Capture, pools.pool_of(where), seen, cache)
         epoch.budget.grant(entry, made.size)
     except Exception as error:  # it is someone else's code, on arguments that it never expected
-        entry.refusal = pools.reason_of(error)
+        entry.reads, entry.refusal = reads, pools.reason_of(error)
         _count(Decision(None, entry.refusal))
     else:
         taken = None if free is None else free - (where.free_memory() or 0)
         for_kernels = made.kernel_seconds
         seconds = time.perf_counter() - start - for_kernels
-        entry.capture, entry.used = made, tick()
+        entry.reads, entry.capture, entry.used = reads, made, tick()
         group.costs[len(seen.result)] = Cost(seconds, taken, for_kernels)
         group.outcome = Outcome.joined([Outcome(Counter([_REPLAY])), made.outcome])
         _count(_CAPTURED)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from portable_fusions.device import Device
+from portable_fusions import layout
+from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.replay import caches, pools
 from portable_fusions.replay.budget import Budget, Held
 from portable_fusions.replay.capture import Capture
@@ -16,14 +17,16 @@ from portable_fusions.spec import Unsupported
 
 MOST_CAPTURES = 16
 _MOST_ALIKE = 4  # entries that differ only in what they read from the cache
+_PAUSE = 256  # steps, since each failed allocation empties the allocator's cache
+_NO_ROOM = "too little free memory to copy the states in its cache"
 
 
 class Entry(Held):
     """For the steps of one form whose caches give the same ``reads``: a capture, or why not."""
 
-    def __init__(self, where: Device, reads: caches.Reads) -> None:
+    def __init__(self, where: Device) -> None:
         super().__init__(where)
-        self.reads, self.refusal = reads, ""
+        self.reads, self.refusal = caches.Reads(object), ""
         self.capture: Capture | None = None
         self.pause = self.steps_left = 0  # before it is captured again
 
@@ -41,18 +44,20 @@ class Epoch:
         self.watch, self.budget = Snapshot(decoder), budget
         self.refusal = self.watch.refusal
         self.entries: dict[Hashable, list[Entry]] = {}
+        self._steps_left = 0  # before memory is asked for again
 
-    def find(self, form: Hashable, cache: Any) -> tuple[Entry | None, list[Any]]:
-        """With what its reads give now."""
+    def find(self, form: Hashable, cache: Any) -> tuple[Entry | None, Capture | None, list[Any]]:
+        """With its capture, and what its reads give now."""
         for entry in self.entries.get(form, ()):
+            capture = entry.capture  # first, since another thread may replace both
             if (read := entry.reads.of(cache)) is not None:
-                return entry, read
-        return None, []
+                return entry, capture, read
+        return None, None, []
 
-    def stand_in(
+    def before_capture(
         self, form: Hashable, entry: Entry | None, cache: Any, where: Device
-    ) -> caches.StandIn:
-        """For the cache as it is now. Raises if the step is not to be captured."""
+    ) -> caches.Part:
+        """The cache as it is now. Raises if the step is not to be captured."""
         if entry and entry.refusal:
             raise Unsupported(entry.refusal)
         if entry and entry.steps_left > 0:
@@ -64,13 +69,23 @@ class Epoch:
             raise Unsupported("what its layers read from the cache keeps changing")
         if reason := pools.obstacle(where):
             raise Unsupported(reason)
+        self._steps_left -= 1
+        if self._steps_left >= 0:
+            raise Unsupported(_NO_ROOM)
         before = caches.Part(cache)
-        states = [*before.states()]
-        if sum(each.value.nbytes for each in states) > self.budget.most:
+        sizes = [each.value.nbytes for each in before.states()]
+        if sum(sizes) > self.budget.most:
             raise Unsupported(self.budget.refusal)
         try:
-            for state in states:
-                state.value = state.value.clone()
-            return caches.StandIn(before, self.watch.code, where.handle)
+            # The step itself must still fit, and makes several tensors of a state's size.
+            torch.empty(
+                sum(sizes) + 8 * max(sizes, default=0), dtype=torch.uint8, device=where.handle
+            )
+            for state in before.states():
+                state.value = layout.empty_as(state.value).copy_(state.value)
         except RuntimeError as error:
-            raise Unsupported(pools.reason_of(error)) from None
+            if not is_out_of_memory(error):
+                raise
+            self._steps_left = _PAUSE
+            raise Unsupported(_NO_ROOM) from None
+        return before

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.fx.node import map_aggregate
 
+from portable_fusions import compat
 from portable_fusions.spec import PLAIN, Unsupported
 
 CONSTANTS = bool, int, float, str, type(None), type(Ellipsis), torch.dtype, torch.device
@@ -42,18 +42,25 @@ class Call(NamedTuple):
 
 
 class Step:
-    """``finish`` gives the last layer's result. Until it ``has_started``, no layer has run."""
+    """``finish`` gives the last layer's result. Until it ``has_started``, no layer has run.
+
+    If the first is given no cache, the step ``is_direct``: each runs when it is called.
+    """
 
     def __init__(self, layers: list[torch.nn.Module], finish: Callable[[Step], Any]) -> None:
         self.hidden: Any = None
         self.calls: list[Call] = []
-        self.has_started = False
+        self.has_started = self.is_direct = False
         self._layers, self._finish = layers, finish
 
     def stand_ins(self) -> list[_Deferred]:
         return [_Deferred(self, layer) for layer in self._layers]
 
     def add(self, hidden: Any, call: Call) -> Any:
+        given = *call.args, *call.kwargs.values()
+        if self.is_direct or not (self.calls or any(map(_is_cache, given))):
+            self.is_direct = True
+            return run(hidden, [call])
         if not self.calls:
             self.hidden = hidden
         elif hidden is not PENDING or self.has_started:
@@ -66,6 +73,11 @@ class Step:
 
     def run(self) -> Any:
         return run(self.hidden, self.calls)
+
+
+def _is_cache(value: Any) -> bool:
+    """Its keyword differs between versions of transformers."""
+    return hasattr(value, "get_seq_length")
 
 
 def run(hidden: Any, calls: list[Call]) -> Any:
@@ -126,7 +138,7 @@ class Once:
         if any(each is PENDING for each in (*args, *kwargs.values())):
             raise Unsupported("not every layer has been called")
         result = self._module(*args, **kwargs)
-        self._results.append(map_aggregate(result, _copy_of))  # the caller may write to it
+        self._results.append(compat.map_tensors(torch.clone, result))  # the caller may write to it
         return result
 
     def again(self) -> Once:
@@ -141,10 +153,6 @@ class _Again(Once):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._results.pop(0) if self._results else self._module(*args, **kwargs)
-
-
-def _copy_of(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 class Inputs:
@@ -166,8 +174,7 @@ class Inputs:
             if key not in known:
                 known[key] = (*kwargs, *map(self._place, given))
             calls += layer, known[key]
-        # Its keyword differs between versions of transformers.
-        self.cache: Any = next((x for x in self.passed if hasattr(x, "get_seq_length")), None)
+        self.cache: Any = next(filter(_is_cache, self.passed))
         if not all(map(_is_copyable, self.copied)):
             raise Unsupported("the hidden states or the tables are not plain, dense and aligned")
         self.form: Hashable = (*layouts(self.copied), *calls, self.places.get(id(self.cache)))

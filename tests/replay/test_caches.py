@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 from transformers import cache_utils
 
 import portable_fusions as pf
-from portable_fusions.replay import budget
+from portable_fusions.replay import budget, epochs
 from portable_fusions.replay.gaps import Gaps
 from tests.support.checks import thorough
 from tests.support.twins import CAPTURED, REPLAYED
@@ -189,6 +190,56 @@ def test_a_capture_does_not_keep_the_cache_that_it_saw(of, request):
     run = decoding(twins, lambda cache: held.append(weakref.ref(cache)), steps=1)
     assert twins.check(run) == {CAPTURED: 1}
     assert [each() for each in held] == [None, None]
+
+
+@pytest.mark.thorough
+def test_another_backend_for_convolutions_needs_another_capture(hybrid, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert hybrid.check(decoding(hybrid)) == {CAPTURED: 1, REPLAYED: 1}
+
+
+@pytest.mark.thorough
+def test_a_state_with_gaps_is_left_to_eager(hybrid):
+    def spread(cache):
+        states = cache.layers[0].recurrent_states
+        states[0] = states[0].repeat_interleave(2, -1)[..., ::2]
+
+    hybrid.check_uncaptured("cannot be copied", run=decoding(hybrid, spread))
+
+
+@pytest.mark.thorough
+def test_with_no_room_to_copy_the_states_it_is_not_tried_on_each_step(of, monkeypatch):
+    twins, tries = of(HYBRID), []
+
+    def short(tensor):
+        tries.append(tensor.shape)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(epochs, "layout", SimpleNamespace(empty_as=short))
+    twins.check_uncaptured("too little free memory", run=decoding(twins))
+    assert len(tries) == 1
+
+
+def test_a_list_of_heads_is_not_taken_for_the_layers(build, device):
+    @torch.no_grad()
+    def run(model):
+        tokens = torch.arange(8, device=device).view(2, 4)
+        made = model(tokens[:, :2], use_cache=True)
+        kept = {name: each for name, each in made.items() if hasattr(each, "get_seq_length")}
+        return [model(each, use_cache=True, **kept).logits for each in tokens[:, 2:].split(1, 1)]
+
+    def make():
+        torch.manual_seed(0)
+        sizes = SIZES | {"num_hidden_layers": 1, "ffn_dim": 32, "num_attention_heads": 2}
+        tokens = {"num_codebooks": 2, "pad_token_id": 0, "bos_token_id": 0}
+        model = transformers.MusicgenForCausalLM(
+            transformers.MusicgenDecoderConfig(**sizes, **tokens)
+        )
+        return model.to(device, torch.bfloat16).eval()
+
+    twins = build()
+    twins.model, twins.eager = pf.patch(make(), graphs=True), make()
+    assert sum(twins.check(run).values()) == 2
 
 
 @pytest.mark.thorough
