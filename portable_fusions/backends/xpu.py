@@ -44,6 +44,7 @@ def registry(device: Device) -> Registry:
             held_bytes=48,
             span=1,
             ahead=8,
+            most_values=48,
             tilings=TILINGS,
         ),
         layer_norms=tuple(layer_norms if is_recent else reversed(layer_norms)),

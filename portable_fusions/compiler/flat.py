@@ -16,6 +16,7 @@ from portable_fusions.layout import WIDEST_ACCESS
 from portable_fusions.spec import Shape, Unsupported
 
 _HOST_BOUND = 2**21  # elements below which launching takes longer than running
+_ADDRESSED = 6  # values' worth of registers, for one that has an address of its own
 _TILE, _LOW_TILE = (32, 64), (16, 128)  # rows and columns
 
 Count = Callable[[Binding], int]
@@ -51,7 +52,9 @@ class FlatWriter(Writer):
         count = self._find_tile(columns) if self.body.transposes else self._find_run(columns, block)
         lines = [self.stored(each, Tile(0, self._lanes << each.access.paired)) for each in stores]
         self.store_all(lines)
-        warps = self.tuning.block // self.tuning.lanes
+        runs = [each.vector for (_, access, _), each in self._streams.items() if access.columns]
+        values = block * self._lanes * sum(_ADDRESSED if each == 1 else 1 for each in runs)
+        warps = self.tuning.warps_for(values, self.tuning.block // self.tuning.lanes)
         return self.kernel(block, warps, count)
 
     def _find_run(self, columns: Count, block: int) -> Count:

@@ -73,7 +73,7 @@ class RowWriter(Writer):
         if is_held:
             self._store(stores)
         else:
-            self._store_in_loops(stores)
+            self._store_in_loops(stores, warps)
         recorded = self._recorded(reductions)
         self._record(recorded)
         block = self._block
@@ -100,7 +100,16 @@ class RowWriter(Writer):
         # Eager gives each of many rows one warp. Fewer of ours then stand idle during its sum.
         if any(threads <= tuning.lanes for threads in summing):
             elements *= 2
-        return rows, tuning.warps * max(1, padded // elements), self._widest <= WIDEST_TILE
+        values = rows * padded * self._count_rows()
+        warps = tuning.warps_for(values, tuning.warps * max(1, padded // elements))
+        may_loop = reads_twice and not self.body.is_in_place
+        is_held = self._widest <= WIDEST_TILE and (tuning.can_hold(values, warps) or not may_loop)
+        return rows, warps, is_held
+
+    def _count_rows(self) -> int:
+        """Those that are loaded or stored."""
+        places = *(each.place for each in self.body.loads), *(x.access for x in self.body.stores)
+        return sum(bool(each.columns) for each in places)
 
     def _spans(self, order: Order) -> list[Tile]:
         """A row in tiles of several steps, and what is left in smaller powers of two.
@@ -129,8 +138,12 @@ class RowWriter(Writer):
             tiles = ((each, tile) for each in stores for tile in self._tiles(each.access.width))
             self.store_all([self.stored(*each) for each in tiles])
 
-    def _store_in_loops(self, stores: list[Store]) -> None:
+    def _store_in_loops(self, stores: list[Store], warps: int) -> None:
         length = 4 * self._stepping.threads if self._stepping else WIDEST_TILE
+        while not self._stepping and not self.tuning.can_hold(
+            2 * length * self._count_rows(), warps
+        ):
+            length //= 2
         for width in dict.fromkeys(each.access.width for each in stores):
             alike = [each for each in stores if each.access.width == width]
             if width <= NARROW:

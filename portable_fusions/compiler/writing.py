@@ -66,7 +66,7 @@ class Writer(abc.ABC):
         self.indent = ""
         self.known: dict[Hashable, str] = {}  # the variables that are in scope
         self._parameters: dict[Hashable, Parameter] = {}
-        self._streams: dict[Hashable, Stream] = {}
+        self._streams: dict[tuple[int, Access, bool], Stream] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self.wide = wide_among(self.nodes)
 

@@ -39,8 +39,18 @@ class Tuning:
     held_bytes: int = 192  # of LayerNorm's row that a thread can keep in registers
     span: Literal[1, 2, 4, 8] = 4  # steps of LayerNorm's row that one access takes
     ahead: int = 32  # elements that each of GroupNorm's threads loads before it needs them
+    most_values: float = math.inf  # that one thread of any other kernel can load and store at once
     # Two stages fit in the 64 KiB of shared memory that every supported GPU has.
     tilings: tuple[Tiling, ...] = (Tiling(math.inf, columns=32, step=128, warps=4, stages=2),)
+
+    def warps_for(self, values: int, warps: int) -> int:
+        """That many, or more if a program's ``values`` would not fit in their registers."""
+        while not self.can_hold(values, warps) and warps * self.lanes < _MOST_THREADS:
+            warps *= 2
+        return warps
+
+    def can_hold(self, values: int, warps: int) -> bool:
+        return values <= self.most_values * min(warps * self.lanes, _MOST_THREADS)
 
     def options(self, warps: int | None = None) -> dict[str, Any]:
         """Launch options. Every vendor's Triton must know them: it refuses any other."""

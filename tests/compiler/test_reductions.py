@@ -1,5 +1,6 @@
 """Reductions over any axis: one kernel with their producers, in eager's order."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -123,6 +124,16 @@ def test_amds_order(name, fused, randn, device, use_registry, monkeypatch):
 def test_intel_keeps_eagers_reduction(fused, randn, use_registry):
     use_registry("xpu")
     fused(lambda x: (x * 2).sum(0) + 1, randn(4, 64), launches=2, leaves_out="make the reduced")
+
+
+@pytest.mark.usefixtures("unprobed")
+def test_a_row_that_would_spill_is_stored_in_a_loop(
+    fused, randn, change_registry, default_registry
+):
+    change_registry(tuning=dataclasses.replace(default_registry.tuning, most_values=4))
+    given = randn(2, 1160), randn(1160)
+    decision = fused(lambda x, weight: x * x.pow(2).mean(-1, keepdim=True) * weight, *given)
+    assert decision.source.count("for step in") == 2
 
 
 def weighted(x, weights):
