@@ -18,10 +18,15 @@ ROOT = Path(__file__).parents[1]
 TOOLS = ROOT / "ci" / ".nox" / f"tools-{sys.implementation.cache_tag}"
 VENDORS = ("cuda", "rocm", "xpu")
 INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
-USE_THE_BACKEND = """
+USE_IT = """
 import torch
+import portable_fusions as pf
+assert "site-packages" in pf.__file__
 twice = torch.compile(lambda x: x + x, backend="portable_fusions")
-assert twice(torch.ones(1)) == 2
+assert twice(torch.ones(1)) == pf.fuse(lambda x: x + x)(torch.ones(1)) == 2
+model, x = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.SiLU()), torch.randn(32, 64)
+assert pf.compare(pf.patch(model), x).identical
+assert pf.report(model).to_dict()["status"] != "not_patched"
 """
 WORKERS = ("-n", os.environ.get("WORKERS", "2"), "--dist=worksteal")
 
@@ -116,6 +121,17 @@ def compile_quick(session: nox.Session) -> None:
         session.warn(f"nothing is compiled for Intel: {INTEL_TRITON} needs Python 3.12 or earlier")
 
 
+@nox.session(python=False, name="compile-census")
+def compile_census(session: nox.Session) -> None:
+    """Machine code of each kernel of the census's models, for AMD's and Intel's GPUs."""
+    with tempfile.TemporaryDirectory() as folder:
+        launches = f"{folder}/launches.pickle"
+        run(session, "ci.native.census", launches)
+        options = f"--launches={launches}", "-k", "test_census"
+        native(session, "rocm", *options)
+        native(session, "xpu", *options, **intel(session, needs_ocloc=True))
+
+
 def add_cells_of(vendor: str) -> None:
     @nox.session(python=False, name=f"compile-{vendor}")
     def compile_all(session: nox.Session) -> None:
@@ -163,9 +179,10 @@ def package(session: nox.Session) -> None:
         session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", repository)
         session.install(next(Path(folder).glob("*.whl")).name)
         session.run("portable-fusions", "info")
-        session.run("python", "-c", USE_THE_BACKEND)
+        session.run("python", "-c", USE_IT)
         session.run("python", "-m", "pip", "uninstall", "-y", "portable-fusions")
         session.install(f"portable-fusions[models] @ {repository}")
+        session.run("python", "-c", USE_IT)
         session.run("portable-fusions", "compare", "flux2-tiny", "--lora=4", "--save-images=.")
         session.run("portable-fusions", "compare", "llama-tiny")
 

@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        cell: [lint, workflows, no-triton, interpreter, compile-cuda, compile-rocm, compile-xpu, opencl, ipex, newest, package]
+        cell: [lint, workflows, no-triton, interpreter, compile-cuda, compile-rocm, compile-xpu, compile-census, opencl, ipex, newest, package]
     env:
       CELL: ${{ matrix.cell }}
       TORCH: torch --index-url https://download.pytorch.org/whl/cpu
@@ -29,7 +29,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - if: matrix.cell == 'compile-xpu'
+      - if: matrix.cell == 'compile-xpu' || matrix.cell == 'compile-census'
         run: sudo apt-get update && sudo apt-get install -y debian-archive-keyring
       - if: matrix.cell == 'workflows'
         run: |

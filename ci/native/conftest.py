@@ -2,6 +2,8 @@
 
 import functools
 import os
+import pickle
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 def pytest_addoption(parser):
     parser.addoption("--vendor", action="append", choices=list(TARGETS), help="whose targets")
     parser.addoption("--quick", action="store_true", help="one target each, and a few kernels")
+    parser.addoption("--launches", type=Path, help="a file from ci.native.census")
     dtypes = ["bfloat16", "float16", "float32"]
     parser.addoption("--dtype", action="append", choices=dtypes, help="of the kernels (all)")
 
@@ -48,3 +51,12 @@ def pytest_generate_tests(metafunc):
     if "sample" in metafunc.fixturenames:
         found = [each for target in targets for each in samples(metafunc.config, target)]
         metafunc.parametrize("sample", found, ids=str)
+    if "listed" in metafunc.fixturenames:
+        path = metafunc.config.getoption("launches")
+        listed = pickle.loads(path.read_bytes()) if path else {}
+        cases = [
+            pytest.param((target, launch), id=f"{target}-{model}-{number}")
+            for target in targets
+            for number, (model, launch) in enumerate(listed.get(target, ()))
+        ]
+        metafunc.parametrize("listed", cases)

@@ -11,6 +11,9 @@ from portable_fusions.compiler.arranging import NARROW, Access, Body
 from portable_fusions.compiler.nodes import Node
 from portable_fusions.spec import HALF_DTYPES
 
+MOST_THREADS = 512
+MOST_SHARED_BYTES = {"cuda": 99 * 1024, "rocm": 64 * 1024, "xpu": 64 * 1024}  # on the least GPU
+
 
 def threads(compiled: Any) -> int:
     metadata = compiled.metadata

@@ -20,4 +20,4 @@ def test_machine_code(positions, dtype, target):
             compiled = building.build(launch, target)
             has_a_stack = building.VENDORS[target] == "xpu"  # its exact division is a call
             assert has_a_stack or not machine_code.read(compiled, target).spilled
-            assert expecting.threads(compiled) <= 512
+            assert expecting.threads(compiled) <= expecting.MOST_THREADS

@@ -12,20 +12,18 @@ from portable_fusions.compat import launching
 from portable_fusions.compiler import primitives, reductions
 from portable_fusions.kernels import launcher
 
-MOST_SHARED_BYTES = {"cuda": 99 * 1024, "rocm": 64 * 1024, "xpu": 64 * 1024}  # on the least GPU
-
 
 def faults(sample, compiled):
     code = machine_code.read(compiled, sample.target)
     # The products' tilings for sm90 are its own.
     is_own = sample.target == "sm90" and not sample.kernels
-    most_shared = 227 * 1024 if is_own else MOST_SHARED_BYTES[VENDORS[sample.target]]
+    most_shared = 227 * 1024 if is_own else expecting.MOST_SHARED_BYTES[VENDORS[sample.target]]
     found = {
         "no wide loads": expecting.loads_rows(sample) and not code.count("wide loads"),
         "narrow loads": code.count("narrow loads") and not expecting.loads_single_values(sample),
         "spills": code.spilled and not expecting.has_a_stack(sample),
         "lost roundings": code.count("roundings") < expecting.roundings(sample, compiled),
-        "too many threads": expecting.threads(compiled) > 512,
+        "too many threads": expecting.threads(compiled) > expecting.MOST_THREADS,
         "too much shared memory": compiled.metadata.shared > most_shared,
     }
     return [fault for fault, is_there in found.items() if is_there]
