@@ -76,6 +76,11 @@ def _rms_norm(x: torch.Tensor, shape: list[int], *rest: Any) -> Any:
     return x.new_zeros(x.shape), x.new_zeros(kept, dtype=torch.float32)
 
 
+def _answering(answer: Any) -> Any:
+    """A mock would keep each tensor that it is given."""
+    return lambda *call: answer
+
+
 @contextlib.contextmanager
 def _listing_programs() -> Iterator[list[Program]]:
     programs: list[Program] = []
@@ -93,9 +98,9 @@ def _listing_programs() -> Iterator[list[Program]]:
     torch.library._impls.difference_update(library._op_impls)  # they pass for the vendor's own
     with (
         mock.patch.object(planning, "plan", plan),
-        mock.patch.object(Fused, "expect", lambda *call: None),
+        mock.patch.object(Fused, "expect", _answering(None)),
         mock.patch.object(paying, "WARM", math.inf),
-        mock.patch.object(aten, "adds_bias_apart", lambda *call: True),
+        mock.patch.object(aten, "adds_bias_apart", _answering(True)),
         mock.patch.dict(
             backends._found, {device.of(torch.device("cpu")): registries.registry("cuda")}
         ),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -81,9 +81,9 @@ class Choices:
         orders = reductions.candidates(row, self.registry, dtypes[0], rows)
         search = self.search if reductions.can_be_found(row, dtypes[0], rows) else None
 
-        def use(order: Order, *, has_rival: bool) -> Use:
+        def use(order: Order, *, has_rival: bool, source: str = "known") -> Use:
             given = row.name, step, row, row.formula, operands, options, *dtypes
-            question, eager = (name, *dtypes, order.kind), getattr(torch.ops.aten, name)
+            question, eager = (name, source, *dtypes, order.kind), getattr(torch.ops.aten, name)
             return Use(*given, eager, question, has_rival, order, rows.number)
 
         for order in orders[:1] if search else orders:  # a search tries the others with no compile
@@ -92,9 +92,8 @@ class Choices:
                 return chosen
         if search:
             sought = Sought(name, reductions.BY_NAME[name][0], dtypes[0], rows.width)
-            chosen = use(search(sought, rows.number, orders), has_rival=False)
-            # Asked anew, since a guess may be rejected quietly, and a proven order may not.
-            chosen = replace(chosen, question=(chosen.question, "found"))
+            # It is asked anew, since a guess may be rejected quietly and a proven order may not.
+            chosen = use(search(sought, rows.number, orders), has_rival=False, source="found")
             if not (reason := self.rejection(chosen.question)):
                 return chosen
         raise Unsupported(reason or f"the registry has no order for {row.name}")

@@ -40,7 +40,10 @@ def admitted(where: Device, call: GroupNorm) -> tuple[GroupNorm, int]:
 def _of_family(
     where: Device, call: GroupNorm, orders: tuple[GroupOrder, ...], *, has_rival: bool
 ) -> tuple[GroupNorm, int]:
-    """These orders share their statistics, so all are out if the first has the wrong ones."""
+    """These orders share their statistics, so all are out if the first has the wrong ones.
+
+    One that was quietly rejected as a guess is asked anew once it has no rival.
+    """
     *others, last = norms = [call._replace(order=each) for each in orders]
     _admit_order(where, norms[0], has_rival=has_rival)
     for norm in others:
@@ -60,7 +63,7 @@ def _unless_rejected() -> Iterator[None]:
 
 
 def _admitted(where: Device, norm: GroupNorm, *, has_rival: bool) -> tuple[GroupNorm, int]:
-    question = norm.order, norm.dtype, norm.block, *norm[-2:], norm.positions > 1
+    question = norm.order, norm.dtype, norm.block, *norm[-2:], norm.positions > 1, has_rival
     check = functools.partial(_check_arithmetic, where, norm)
     compared = gate.admit(where, question, "group_norm", check, has_rival=has_rival)
     return norm, compared + _admit_order(where, norm, has_rival=has_rival)
@@ -70,7 +73,7 @@ def _admit_order(where: Device, norm: GroupNorm, *, has_rival: bool) -> int:
     group_norms.launches(norm, backends.for_device(where).tuning, [(None, 0)] * 6)  # if it fits
     sizes = norm.length.bit_length(), norm.groups.bit_length()
     is_dense = layout.is_row_major(norm.shape, norm.strides)
-    question = norm.order, norm.dtype, norm.block, sizes, is_dense
+    question = norm.order, norm.dtype, norm.block, sizes, is_dense, has_rival
     check = functools.partial(_check_order, where, norm)
     return gate.admit(where, question, "group_norm", check, has_rival=has_rival)
 

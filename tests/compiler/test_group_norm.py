@@ -111,9 +111,9 @@ def test_each_vendors_order(vendor, traits, model, shape, randn, use_registry, c
     assert fusing.launches(activated(2), args) == ["addcmul_silu", *STATISTICS]
 
 
-def assert_left_to_eager(randn):
+def assert_left_to_eager(randn, positions=800):
     with pytest.warns(RuntimeWarning, match="group_norm is retired"):
-        made = fusing.warm_call(activated(2), (randn(1, 4, 800), randn(4), randn(4)))
+        made = fusing.warm_call(activated(2), (randn(1, 4, positions), randn(4), randn(4)))
     assert [name for name, _ in made] == ["silu"]
 
 
@@ -164,7 +164,7 @@ def test_a_planted_fault_is_rejected(fault, randn, checks, change_registry, monk
     )
     orders = backends.for_device(devices.of(randn(1).device)).group_norms
     change_registry(group_norms=orders[:1])
-    assert_left_to_eager(randn)
+    assert_left_to_eager(randn, 1700)  # a quotient cannot tie before a thread's sixth step
 
 
 @thorough

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import portable_fusions as pf
 from portable_fusions import device as devices
-from portable_fusions.cli.workloads import chains
+from portable_fusions import ops
 from portable_fusions.cli.workloads.cases import BY_NAME
 from portable_fusions.runtime import obstacles
 from portable_fusions.runtime.fused import Fused
@@ -74,7 +74,7 @@ def projected(*operands):
         results = run(QKV, *operands)
     for result, weight in zip(results, operands[1:], strict=True):
         assert_identical(result, F.linear(operands[0], weight))
-    return made[0]
+    return made[0] if made else None
 
 
 @pytest.mark.usefixtures("cuda_order", "unprobed")
@@ -94,7 +94,8 @@ def test_each_of_three_products_is_sliced_as_the_blas_slices_it(blas_span, randn
 def test_three_products_in_an_unknown_order_run_eager_or_approximately(unmatched, operands):
     x, first, second = operands(*unmatched)
     args = x, first, second, second[:64].clone()
-    assert projected(*args) == (None, products.NO_MIRROR)
+    assert projected(*args) is None  # they are eager's own step, and no fallback
+    assert QKV.decision(args) == pf.Decision(None, products.NO_MIRROR)
     with pf.mode("approximate"):
         assert 0 < QKV.decision(args).error < 2**-7
 
@@ -182,7 +183,7 @@ def test_approximate_retires_a_kernel_beyond_the_bound(operands, checks):
 
 @pytest.mark.thorough
 def test_a_call_site_follows_the_mode(unmatched, operands):
-    site, args = chains.LINEAR_SWIGLU.at_another_site(), operands(*unmatched)
+    site, args = ops.LINEAR_SWIGLU.fused.at_another_site(), operands(*unmatched)
     for name in ["approximate", "approximate", "auto", "auto"] * 2:
         with pf.mode(name), calls() as made:
             site(args)
