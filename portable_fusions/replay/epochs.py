@@ -76,11 +76,9 @@ class Epoch:
         sizes = [each.value.nbytes for each in before.states()]
         if sum(sizes) > self.budget.most:
             raise Unsupported(self.budget.refusal)
+        room = sum(sizes) + 8 * max(sizes, default=0)  # for the step's own tensors too
         try:
-            # The step itself must still fit, and makes several tensors of a state's size.
-            torch.empty(
-                sum(sizes) + 8 * max(sizes, default=0), dtype=torch.uint8, device=where.handle
-            )
+            torch.empty(room, dtype=torch.uint8, device=where.handle)
             for state in before.states():
                 state.value = layout.empty_as(state.value).copy_(state.value)
         except RuntimeError as error:
