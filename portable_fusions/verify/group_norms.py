@@ -121,6 +121,14 @@ def _check_arithmetic(where: Device, live: GroupNorm) -> int:
     if (math.inf, threads) in live.order.blocks:  # two rounds, a sixth step that ties, an odd end
         positions = (2 * max(ahead, 3) + 1) * threads // 6 * 2 + 8 + vector
         channels, positions = (3, positions) if live.positions > 1 else (3 * positions, 1)
+    else:  # the verdict serves each length that gets these threads, so as many steps as any takes
+        spare = max(
+            0, next(most for most, its in live.order.blocks if its == threads) - live.length
+        )
+        if positions > 1:
+            positions += int(spare) // (2 * channels) * 2
+        else:
+            channels += int(spare) // 2 * 2
     make, length = Samples(live.dtype, 0, where.handle), channels * positions
     # Subnormal quotients can tie. All threads get the same, or merging would hide that.
     faint = make.normal(20, length // threads + 1, std=torch.finfo(live.dtype).tiny / 4)

@@ -148,8 +148,15 @@ FAULTS = {
 
 
 @thorough
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_rejected(fault, randn, checks, change_registry, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "positions"), [*((each, 1700) for each in FAULTS), ("no true division", 20)]
+)
+def test_a_planted_fault_is_rejected(
+    fault, positions, randn, checks, change_registry, monkeypatch, tmp_path, request
+):
+    """A quotient cannot tie before a thread's sixth step. A short group's probe needs one."""
+    if positions < 1700:
+        request.getfixturevalue("unsearched")
     from portable_fusions.kernels import groups
 
     with open(groups.__file__) as file:
@@ -164,7 +171,7 @@ def test_a_planted_fault_is_rejected(fault, randn, checks, change_registry, monk
     )
     orders = backends.for_device(devices.of(randn(1).device)).group_norms
     change_registry(group_norms=orders[:1])
-    assert_left_to_eager(randn, 1700)  # a quotient cannot tie before a thread's sixth step
+    assert_left_to_eager(randn, positions)
 
 
 @thorough
