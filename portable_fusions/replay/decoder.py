@@ -136,6 +136,7 @@ def _run_deferred(
         for name, child in module_state.children(module).items()
         if name != epoch.watch.name and child is not None and _may_have_effects(child)
     }
+    rewind = steps.rewinder(args, kwargs)
     try:
         result = _run_on_twin(module, {**others, epoch.watch.name: step.stand_ins()}, args, kwargs)
         if step.is_direct:
@@ -145,6 +146,7 @@ def _run_deferred(
     except Exception:
         if step.has_started or not step.calls:
             raise
+    rewind()
     result = _run_on_twin(module, {name: o.again() for name, o in others.items()}, args, kwargs)
     epoch.refusal = "its loop does more than run every layer in turn"
     _count(Decision(None, epoch.refusal))

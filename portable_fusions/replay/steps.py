@@ -44,7 +44,8 @@ class Call(NamedTuple):
 class Step:
     """``finish`` gives the last layer's result. Until it ``has_started``, no layer has run.
 
-    If the first is given no cache, the step ``is_direct``: each runs when it is called.
+    If the first is given no cache, the step ``is_direct``: each runs when it is called. So
+    does any that is called after the last.
     """
 
     def __init__(self, layers: list[torch.nn.Module], finish: Callable[[Step], Any]) -> None:
@@ -57,13 +58,13 @@ class Step:
         return [_Deferred(self, layer) for layer in self._layers]
 
     def add(self, hidden: Any, call: Call) -> Any:
-        given = *call.args, *call.kwargs.values()
-        if self.is_direct or not (self.calls or any(map(_is_cache, given))):
-            self.is_direct = True
+        if not self.calls and not self.is_direct:
+            self.is_direct = not _caches_in(call.args, call.kwargs)
+        if self.is_direct or self.has_started:
             return run(hidden, [call])
         if not self.calls:
             self.hidden = hidden
-        elif hidden is not PENDING or self.has_started:
+        elif hidden is not PENDING:
             raise Unsupported("a layer is not given the result of the one before")
         self.calls.append(call)
         if len(self.calls) < len(self._layers):
@@ -75,9 +76,25 @@ class Step:
         return run(self.hidden, self.calls)
 
 
-def _is_cache(value: Any) -> bool:
-    """Its keyword differs between versions of transformers."""
-    return hasattr(value, "get_seq_length")
+def _caches_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Their keyword differs between versions of transformers."""
+    return [each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")]
+
+
+def rewinder(args: Any, kwargs: dict[str, Any]) -> Callable[[], None]:
+    """For a step that starts over, since a decoder may add to its cache before the first layer."""
+    owns = [getattr(each, "__dict__", {}) for each in _caches_in(args, kwargs)]
+    dicts = [(own, dict(own)) for own in owns]
+    lists = [(each, [*each]) for own in owns for each in own.values() if type(each) is list]
+
+    def rewind() -> None:
+        for own, was in dicts:
+            own.clear()
+            own.update(was)
+        for each, items in lists:
+            each[:] = items
+
+    return rewind
 
 
 def run(hidden: Any, calls: list[Call]) -> Any:
@@ -174,7 +191,7 @@ class Inputs:
             if key not in known:
                 known[key] = (*kwargs, *map(self._place, given))
             calls += layer, known[key]
-        self.cache: Any = next(filter(_is_cache, self.passed))
+        self.cache: Any = _caches_in(self.passed, {})[0]
         if not all(map(_is_copyable, self.copied)):
             raise Unsupported("the hidden states or the tables are not plain, dense and aligned")
         self.form: Hashable = (*layouts(self.copied), *calls, self.places.get(id(self.cache)))

@@ -243,3 +243,43 @@ def test_a_loop_that_stops_early_runs_uncaptured(build):
     twins = build(blocks=2)
     twins.change(lambda model: setattr(model.config, "num_hidden_layers", 1))
     twins.check_uncaptured("its loop does more", steps=2)
+
+
+@pytest.mark.usefixtures("trusted")
+def test_a_step_that_starts_over_changes_the_cache_once(build, monkeypatch):
+    stock = modeling_llama.LlamaModel.forward
+
+    @functools.wraps(stock)
+    def counting(self, *args, **kwargs):
+        for cache in [each for each in kwargs.values() if hasattr(each, "layers")]:
+            cache.count = getattr(cache, "count", 0) + 1
+            vars(cache).setdefault("notes", []).append(cache.count)
+            kwargs["position_ids"] = torch.full_like(args[0], 2 + sum(cache.notes))
+        return stock(self, *args, **kwargs)
+
+    def decode(model):
+        with torch.no_grad():
+            tokens = torch.ones(1, 2, dtype=torch.long, device=twins.device)
+            made = model.model(tokens, use_cache=True)
+            [(name, cache)] = [each for each in made.items() if hasattr(each[1], "layers")]
+            cache.notes = [1]
+            result = model.model(tokens[:, :1], **{name: cache}).last_hidden_state
+        return [result, torch.tensor(cache.notes)]
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", counting)
+    twins = build(blocks=2)
+    twins.change(lambda model: setattr(model.config, "num_hidden_layers", 1))
+    twins.check_uncaptured("its loop does more", run=decode)
+
+
+@pytest.mark.usefixtures("trusted")
+def test_layers_that_are_run_a_second_time_run_as_usual(build, monkeypatch):
+    stock = modeling_llama.LlamaModel.forward
+
+    @functools.wraps(stock)
+    def twice(self, *args, **kwargs):
+        stock(self, *args, **kwargs)
+        return stock(self, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", twice)
+    assert build().check(steps=2) == {CAPTURED: 1, REPLAYED: 1}
