@@ -108,7 +108,10 @@ class RowWriter(Writer):
 
     def _count_rows(self) -> int:
         """Those that are loaded or stored."""
-        places = *(each.place for each in self.body.loads), *(x.access for x in self.body.stores)
+        places = (
+            *(x.place for x in self.nodes if x.kind == "load"),
+            *(x.access for x in self.body.stores),
+        )
         return sum(bool(each.columns) for each in places)
 
     def _spans(self, order: Order) -> list[Tile]:
@@ -140,9 +143,8 @@ class RowWriter(Writer):
 
     def _store_in_loops(self, stores: list[Store], warps: int) -> None:
         length = 4 * self._stepping.threads if self._stepping else WIDEST_TILE
-        while not self._stepping and not self.tuning.can_hold(
-            2 * length * self._count_rows(), warps
-        ):
+        per_column = 2 * self._count_rows()
+        while not self._stepping and not self.tuning.can_hold(length * per_column, warps):
             length //= 2
         for width in dict.fromkeys(each.access.width for each in stores):
             alike = [each for each in stores if each.access.width == width]

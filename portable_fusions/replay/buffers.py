@@ -26,7 +26,7 @@ def _fills_its_memory(tensor: torch.Tensor) -> bool:
     return is_dense and tensor.numel() == _whole(tensor).numel() > 0
 
 
-def _is_plain(tensor: torch.Tensor, where: torch.device) -> bool:
+def is_plain(tensor: torch.Tensor, where: torch.device) -> bool:
     is_usual = type(tensor) in PLAIN and tensor.layout == torch.strided and tensor.device == where
     return is_usual and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
 
@@ -42,7 +42,7 @@ class Buffers:
     ) -> None:
         given = {aten.storage_of(each) for each in inputs if torch.is_tensor(each)}
         made = [each for each in results if torch.is_tensor(each)]
-        if not all(_is_plain(each, where) for each in (*made, *(inputs[i] for i in copied))):
+        if not all(is_plain(each, where) for each in (*made, *(inputs[i] for i in copied))):
             raise Unsupported("a tensor is not a plain one on its device")
         if any(each.requires_grad or aten.storage_of(each) in given for each in made):
             raise Unsupported("a result is a view of an input, or needs gradients")

@@ -15,6 +15,7 @@ import torch
 from portable_fusions import layout
 from portable_fusions.capture.watching import ABSENT, is_code
 from portable_fusions.compat import namespaces
+from portable_fusions.replay import buffers
 from portable_fusions.replay.code import Code
 from portable_fusions.replay.steps import CONSTANTS, Opaque
 from portable_fusions.spec import Unsupported
@@ -54,10 +55,8 @@ def _is_cache(kind: type) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    is_tensor = type(value) is torch.Tensor and value.layout is torch.strided
-    return is_tensor and not (
-        value.requires_grad or value.is_nested or value.is_neg() or value.is_conj()
-    )
+    is_tensor = type(value) is torch.Tensor and not value.requires_grad
+    return is_tensor and buffers.is_plain(value, value.device)
 
 
 def _is_dense(x: torch.Tensor) -> bool:
