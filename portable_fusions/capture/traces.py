@@ -20,6 +20,7 @@ from portable_fusions.compat import dynamo, fidelity, traced_value
 from portable_fusions.compat.frames import Cursor
 from portable_fusions.runtime.plans import Plan
 from portable_fusions.spec import PLAIN, Unsupported, first_line
+from portable_fusions.verify import stock
 
 # Given the traced graph and its inputs, in place of running it.
 _instead: ContextVar[Callable[[torch.fx.Graph, Sequence[Any]], Any] | None]
@@ -34,7 +35,7 @@ class Trace:
     """Of ``function(*args, **kwargs)``. Raises :class:`Unsupported` if that has none.
 
     ``fault`` is why the calls that ``fit`` it must run their own code. Otherwise they may ``run``
-    it, once it ``is_trusted``.
+    it, once it ``is_trusted``. Ask ``obstacles.present()`` before ``fits``, which relies on that.
     """
 
     def __init__(self, shapes: dynamo.Shapes, *call: Any, cursor: Cursor | None) -> None:
@@ -55,7 +56,7 @@ class Trace:
     def _backend(
         self, is_modules: bool, module: torch.fx.GraphModule, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
-        graph, unwinding = module.graph, trust.secure(module.graph)
+        graph, unwinding = module.graph, trust.secure(module.graph, stock.as_last_seen)
         self.devices = device.of_tensors(inputs)
         self.fault = fidelity.findings().effect or _subclass_in(inputs)
         try:

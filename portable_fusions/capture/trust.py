@@ -20,8 +20,10 @@ from portable_fusions.verify import stock
 _AUTOCAST_DEVICES = "cpu", "cuda", "xpu"
 
 
-def secure(graph: torch.fx.Graph) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """From a backend: add the guards that Dynamo omits.
+def secure(
+    graph: torch.fx.Graph, eager: Callable[[], stock.Eager] = stock.eager
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """From a backend: add the guards that Dynamo omits. They ask ``eager`` on every call.
 
     Returns a decorator for what runs the graph, which leaves its ``with`` blocks on an error.
     """
@@ -31,10 +33,15 @@ def secure(graph: torch.fx.Graph) -> Callable[[Callable[..., Any]], Callable[...
     backends = fidelity.attention_backends() if "attention" in contexts else None
     called = [node.target for node in graph.nodes if node.op == "call_function"]
 
-    def guard(values: list[Any], followed: list[types.CodeType]) -> list[Callable[[], bool]]:
+    def guard(
+        values: list[Any], followed: list[types.CodeType], reads: list[guarding.Read]
+    ) -> list[Callable[[], bool]]:
         watch = _watch(values, followed, called)
+        for each in reads:
+            if isinstance(value := watch.read(*each), types.FunctionType):
+                watch.attribute(value, "__code__")
         replaced = stock.eager().replaced
-        tests = [watch.holds, lambda: stock.eager().replaced == replaced, *asked]
+        tests = [watch.holds, lambda: eager().replaced == replaced, *asked]
         if any(isinstance(each, torch.nn.Module) for each in values):
             is_hooked = module_state.has_global_forward_hooks()
             tests.append(lambda: module_state.has_global_forward_hooks() is is_hooked)

@@ -139,15 +139,6 @@ def _thread_prepared() -> Iterator[None]:
         yield
 
 
-def _is_needed(guard: Any) -> bool:
-    """Each costs every call. Eager runs the graph, so autograd's state is its concern."""
-    if guard.name.endswith("_hooks_with_kwargs"):  # of hooks, whose absence is guarded
-        return False
-    if guard.name.endswith(("_backward_hooks", "_backward_pre_hooks")):
-        return torch.is_grad_enabled()
-    return bool(guard.inner_create_fn().__name__ != "AUTOGRAD_SAVED_TENSORS_HOOKS")
-
-
 class _Guards(guards.CheckFunctionManager):
     """Dynamo's own would be kept alive by each object that it knows, and so by torch itself."""
 
@@ -156,9 +147,6 @@ class _Guards(guards.CheckFunctionManager):
         self.identities: list[Any] = []
         output.skip_guards_check = True  # they may fail already, by another thread's doing
         super().__init__(code, output)
-
-    def build_guards(self, sorted_guards: list[Any], *args: Any, **kwargs: Any) -> Any:
-        return super().build_guards([*filter(_is_needed, sorted_guards)], *args, **kwargs)
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         if type(obj).__weakrefoffset__:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,35 +12,94 @@ import torch
 from torch import _guards
 from torch._dynamo import guards, source, symbolic_convert
 
+Read = tuple[dict[str, Any], str]  # a namespace, and a name in it
 
-def add_guards(make: Callable[[list[Any], list[types.CodeType]], list[Any]]) -> None:
+_GLOBAL = re.compile(r"G\['__import_\w+'\](\.\w+)*|G\['__builtins_dict_\w+'\]\['\w+'\]")
+_OF_IDENTITY = {
+    *("ID_MATCH", "BUILTIN_MATCH", "CLASS_MATCH", "MODULE_MATCH", "PYMODULE_MATCH"),
+    *("FUNCTION_MATCH", "CLOSURE_MATCH", "CONSTANT_MATCH", "DUPLICATE_INPUT"),
+}
+_UNIQUE = (
+    *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type),
+    *(bool, types.NoneType, torch.dtype),
+)
+
+
+def add_guards(make: Callable[[list[Any], list[types.CodeType], list[Read]], list[Any]]) -> None:
     """From a backend: complete the guards of its trace, when Dynamo builds them.
 
     ``make`` is given the objects that the trace has used and the code that it has followed. The
-    trace holds only while the functions that it returns all say so.
+    trace holds only while the functions that it returns all say so. It is also given global
+    names that Dynamo no longer guards: each must keep its object, and a function its code.
     """
     output = symbolic_convert.InstructionTranslator.current_tx().output
     existing, followed = output.guards, output.tracing_context.traced_code
+    reads: list[Read] = []  # Dynamo may build twice
 
     def build(maker: Any, _: Any) -> None:
         # It would skip all of a module's guards while none of its dicts is written to.
         maker.guard_manager.find_tag_safe_roots = lambda: None
         values = []
+        for guard in existing:
+            found = _global_reads(guard, maker.scope["G"])
+            reads.extend(found or ())
+            if found is not None or _is_idle(guard):
+                guard.create_fn = _skip
         for guard, value in _guarded(existing, maker.scope):
             values.append(value)
             kind = guard.inner_create_fn().__name__
             if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
-                if "_backward_" not in guard.name or torch.is_grad_enabled():
-                    maker.SEQUENCE_LENGTH(guard)  # which Dynamo skips by default
+                maker.SEQUENCE_LENGTH(guard)  # which Dynamo skips by default
             elif isinstance(value, torch.Tensor):
                 # Else its guard is skipped while the dict that holds it is not written to.
                 with torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False):
                     maker.get_guard_manager(guard)
             elif _has_twins(value, is_constant=kind in ("CONSTANT_MATCH", "EQUALS_MATCH")):
-                _require(maker.get_guard_manager(guard), functools.partial(_reads, repr(value)))
-        _require(maker.guard_manager.root, functools.partial(_all_hold, make(values, followed)))
+                test = functools.partial(_reads, value, repr(value))
+                _require(maker.get_guard_manager(guard), test)
+        tests = make(values, followed, reads)
+        _require(maker.guard_manager.root, functools.partial(_all_hold, tests))
 
     existing.add(_guards.Guard(source.LocalSource(""), build))  # whose name is sorted first
+
+
+def _skip(maker: Any, guard: Any) -> None:
+    """In place of what builds a guard."""
+
+
+def _is_idle(guard: Any) -> bool:
+    """Each costs every call. Eager runs the graph, so autograd's state is its concern."""
+    name, kind = guard.name, guard.inner_create_fn().__name__
+    if name.endswith(("_backward_hooks", "_backward_pre_hooks")):
+        return not torch.is_grad_enabled()
+    if name.endswith(("._global_forward_hooks", "._global_forward_pre_hooks")):
+        return bool(kind == "TYPE_MATCH")
+    if name.endswith("_hooks_with_kwargs"):  # of hooks, whose absence is guarded
+        return bool(kind == "EMPTY_NN_MODULE_HOOKS_DICT")
+    return bool(kind == "AUTOGRAD_SAVED_TENSORS_HOOKS")
+
+
+def _global_reads(guard: Any, scope: dict[str, Any]) -> list[Read] | None:
+    """The way to its objects, if that leads through Python modules alone and each is unique."""
+    if guard.inner_create_fn().__name__ not in _OF_IDENTITY:
+        return None
+    other = getattr(guard.create_fn, "keywords", {}).get("source_b")
+    found: list[Read] = []
+    for name in [guard.name, *([_guards.Guard(other, _skip).name] if other else [])]:
+        if not _GLOBAL.fullmatch(name):
+            return None
+        _, first, *rest = re.findall(r"\w+", name)
+        value = scope[first]
+        for each in rest:
+            namespace = vars(value) if type(value) is types.ModuleType else {}
+            namespace = value if name.endswith("]") else namespace
+            if each not in namespace:
+                return None
+            found.append((namespace, each))
+            value = namespace[each]
+        if not isinstance(value, _UNIQUE):
+            return None
+    return found
 
 
 def _guarded(existing: Any, scope: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
@@ -65,8 +125,8 @@ def _all_hold(tests: list[Callable[[], bool]], variables: Any) -> bool:
     return True
 
 
-def _reads(text: str, value: Any) -> bool:
-    return repr(value) == text
+def _reads(known: Any, text: str, value: Any) -> bool:
+    return (value is known and type(value) is float) or repr(value) == text
 
 
 def _require(manager: Any, test: Callable[[Any], bool]) -> None:

@@ -108,6 +108,11 @@ def eager() -> Eager:
     return state  # type: ignore[no-any-return]
 
 
+def as_last_seen() -> Eager:
+    """For a caller that has just asked :func:`eager`."""
+    return _latest[1]  # type: ignore[no-any-return]
+
+
 def _examine() -> Eager:
     overridden = dispatcher.overridden()
     obstacles = [f"{name} has been replaced" for name in _replaced()]
