@@ -115,6 +115,18 @@ def _check_order(where: Device, norm: GroupNorm) -> int:
     return gate.compare([(ours.to(expected.dtype), expected)], "probe statistics")
 
 
+def _in_two_camps(make: Samples, length: int, threads: int, vector: int) -> torch.Tensor:
+    """Groups in which one bit of a thread's number picks one of two sequences.
+
+    One level of merges then makes much of the variance, and all its merges round alike.
+    """
+    rows, steps = 11 * GROUPS, -(-length // (threads * vector))
+    ours, theirs = (make.normal(rows, steps, 1, vector, mean=mean) for mean in (0.0, 4.0))
+    numbers = torch.arange(max(rows, threads), device=ours.device)
+    camps = numbers[:threads] >> numbers[:rows, None] % max(1, threads.bit_length() - 1) & 1
+    return torch.where(camps[:, None, :, None] == 0, ours, theirs).flatten(1)[:, :length]
+
+
 def _check_arithmetic(where: Device, live: GroupNorm) -> int:
     (threads, vector), ahead = live.block, backends.for_device(where).tuning.ahead
     channels, positions = live.channels, live.positions
@@ -132,7 +144,7 @@ def _check_arithmetic(where: Device, live: GroupNorm) -> int:
     make, length = Samples(live.dtype, 0, where.handle), channels * positions
     # Subnormal quotients can tie. All threads get the same, or merging would hide that.
     faint = make.normal(20, length // threads + 1, std=torch.finfo(live.dtype).tiny / 4)
-    x = torch.cat(
+    mixed = torch.cat(
         [
             make.normal(GROUPS // 2, length),
             make.normal(GROUPS // 2, length, std=0.003),  # which shows how eps is rounded
@@ -145,11 +157,18 @@ def _check_arithmetic(where: Device, live: GroupNorm) -> int:
             make.edge_rows(48, length),
         ]
     )
-    if live.order.block_for(len(x), length) != live.block:  # an odd number of groups
-        x = x[1:].clone()
-    samples, compared = 2 - len(x) % 2, 0
-    x = x.view(samples, -1, positions)
-    for eps, values in (1e-5, make.normal), (0.0, functools.partial(make.drawn, make.specials())):
+    # The shift of a constant group swamps the bias, so that its rounding is all that is left.
+    level = make.normal(3 * GROUPS, 1, std=3000.0).expand(-1, length)
+    stark = torch.cat([_in_two_camps(make, length, threads, vector), level])
+    specials, compared = functools.partial(make.drawn, make.specials()), 0
+    for x, eps, values in (
+        (mixed, 1e-5, make.normal),
+        (mixed, 0.0, specials),
+        (stark, 1e-5, make.normal),
+    ):
+        if live.order.block_for(len(x), length) != live.block:  # an odd number of groups
+            x = x[1:].clone()
+        x = x.view(2 - len(x) % 2, -1, positions)
         norm = live._replace(
             shape=(*x.shape,), strides=x.stride(), per_sample=x.shape[1] // channels, eps=eps
         )

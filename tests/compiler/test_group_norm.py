@@ -12,6 +12,7 @@ from portable_fusions import backends
 from portable_fusions import device as devices
 from portable_fusions.compiler import kernel
 from portable_fusions.kernels import launcher
+from portable_fusions.kernels.tuning import Tuning
 from tests.support import fusing, simulation
 from tests.support.checks import assert_identical
 from tests.support.eager.cuda import Cuda
@@ -147,31 +148,49 @@ FAULTS = {
 }
 
 
+@pytest.fixture
+def plant(monkeypatch, tmp_path):
+    def plant(fault):
+        from portable_fusions.kernels import groups
+
+        with open(groups.__file__) as file:
+            source = file.read()
+        assert FAULTS[fault][0] in source
+        name = f"planted_{[*FAULTS].index(fault)}"
+        (tmp_path / f"{name}.py").write_text(source.replace(*FAULTS[fault]))
+        monkeypatch.syspath_prepend(tmp_path)
+        stock = kernel.source
+        monkeypatch.setattr(
+            kernel, "source", lambda *parts: stock(*parts).replace(groups.__name__, name)
+        )
+
+    return plant
+
+
 @thorough
 @pytest.mark.parametrize(
     ("fault", "positions"), [*((each, 1700) for each in FAULTS), ("no true division", 20)]
 )
 def test_a_planted_fault_is_rejected(
-    fault, positions, randn, checks, change_registry, monkeypatch, tmp_path, request
+    fault, positions, randn, checks, change_registry, plant, request
 ):
     """A quotient cannot tie before a thread's sixth step. A short group's probe needs one."""
     if positions < 1700:
         request.getfixturevalue("unsearched")
-    from portable_fusions.kernels import groups
-
-    with open(groups.__file__) as file:
-        source = file.read()
-    assert FAULTS[fault][0] in source
-    name = f"planted_{[*FAULTS].index(fault)}"
-    (tmp_path / f"{name}.py").write_text(source.replace(*FAULTS[fault]))
-    monkeypatch.syspath_prepend(tmp_path)
-    stock = kernel.source
-    monkeypatch.setattr(
-        kernel, "source", lambda *parts: stock(*parts).replace(groups.__name__, name)
-    )
+    plant(fault)
     orders = backends.for_device(devices.of(randn(1).device)).group_norms
     change_registry(group_norms=orders[:1])
     assert_left_to_eager(randn, positions)
+
+
+@thorough
+def test_a_wrong_merge_is_rejected_after_long_runs(device, randn, checks, change_registry, plant):
+    """Each thread's own variance then swamps what a merge adds."""
+    registry = backends.for_device(devices.of(device))
+    long_runs = dataclasses.replace(registry.tuning, ahead=Tuning.ahead)
+    change_registry(group_norms=registry.group_norms[:1], tuning=long_runs)
+    plant("another product")
+    assert_left_to_eager(randn, 1700)
 
 
 @thorough
