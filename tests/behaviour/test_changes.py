@@ -324,7 +324,7 @@ def test_one_override_in_the_place_of_another_is_noticed(x):
 
 def test_an_extension_that_brings_a_kernel_voids_the_verdicts(x, monkeypatch):
     assert_fused(pf.swiglu, x, x)
-    with compiled_kernel("silu", other_silu, x.device):
+    with compiled_kernel("silu", lambda x: x.roll(1), x.device):  # which no table can follow
         monkeypatch.setitem(sys.modules, "an_extension", types.ModuleType("an_extension"))
         with pytest.warns(RuntimeWarning, match="differs from eager"):
             assert_eager(pf.swiglu, x, x, because="retired")

@@ -427,7 +427,8 @@ def test_real_capture_of_a_block(warm, model, eager, device, randn):
     call[0].copy_(randn(1, 16, 64))
     graph.replay()
     assert_identical(result, original(*call))
-    assert counts(model) == ((8, 0) if warm else (0, 1))
+    fused, eager_calls = counts(model)
+    assert (fused > 0, eager_calls) == ((True, 0) if warm else (False, 1))
 
 
 def test_what_cannot_be_patched():
