@@ -22,7 +22,7 @@ def embedding_layer_norm(table: Tensor, ids: Tensor, x: Tensor, weight: Tensor) 
 
 
 def tabled_pow(x: Tensor) -> Tensor:
-    return x**1.7
+    return x**1.7 + x % 3
 
 
 def powers(x: Tensor) -> Tensor:
@@ -50,6 +50,10 @@ def integers(i: Tensor, j: Tensor) -> Tensor:
 
 def casts(x: Tensor, i: Tensor) -> Tensors:
     return x.to(torch.int16) + i.to(torch.int16), i.bool() * x + i.to(x.dtype)
+
+
+def through_fp16(x: Tensor, y: Tensor) -> Tensor:
+    return (x.float() + y).half()
 
 
 def counts(x: Tensor, i: Tensor) -> Tensors:
@@ -113,6 +117,7 @@ ALL = {
         _case(masks, "xx"),
         _case(integers, "ii"),
         _case(casts, "xi"),
+        _case(through_fp16, "xx"),
         _case(counts, "xi"),
         _case(floored, "i"),
         _case(weighted_rows, "tn"),

@@ -36,6 +36,12 @@ def test_an_integer_is_rounded_to_fp32_on_its_way_to_bf16(target):
     assert set(re.findall(r"arith\.(\w+) .* to tensor<[\dx]+bf16", code)) == {"truncf"}
 
 
+@pytest.mark.vendors("cuda")
+def test_a_sum_of_bf16_values_is_not_made_in_fp16(target):
+    code = building.sample(target, "through_fp16", torch.bfloat16).build().asm["llir"]
+    assert set(re.findall(r"= fadd (?:<\d+ x )?(\w+)", code)) == {"float"}
+
+
 @pytest.mark.vendors("cuda", "rocm")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_contraction_is_off(dtype, target):

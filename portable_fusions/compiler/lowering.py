@@ -122,7 +122,7 @@ class _Lowering:
     def cast(self, value: Formula, source: torch.dtype, result: torch.dtype) -> Formula:
         if source == result:
             return value
-        row = primitives.cast(source, result)
+        row = primitives.cast(source, result, self.program.dtypes)
         return Call(self.use("to", row, ("self",), {"dtype": result}, source, result), (value,))
 
     def copied(self, target: Ref, source: Ref) -> Iterator[Write]:
@@ -238,9 +238,9 @@ class _Lowering:
         strides = (s for axis, s in enumerate(x.strides) if keeps or axis not in axes)
         starts, dtype = replace(x, shape=target.shape, strides=tuple(strides)), target.dtype
         if x.count == target.count:
-            if name != "sum" or not is_float:
-                raise Unsupported("its axis has one element: squeeze it instead")
-            use = self.use(name, primitives.SUM_OF_ONE, ("self",), {}, dtype, dtype)
+            if not is_float:
+                return self.write(target, [starts], Read(0), x.dtype)
+            use = self.use(name, primitives.OF_ONE[row.name], ("self",), {}, dtype, dtype)
             return self.write(
                 target, [starts], Call(use, (self.cast(Read(0), x.dtype, dtype),)), dtype
             )

@@ -8,7 +8,7 @@ dtype, and floats are then widened to fp32. Python's numbers stay fp32. The resu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -106,6 +106,7 @@ TABLE_OF_PRIMITIVES = (
     row("floor_divide", _FLOORED, takes=INTEGERS, when={"other": POSITIVE}),
     row("remainder", "{self} % {other} + {other} * ({self} % {other} < 0).to({dtype})",
         takes=INTEGERS, when={"other": POSITIVE}),
+    row("floor_divide remainder", TABLE, when={"other": ANY_NUMBER}),
     row("reciprocal", "tl.div_rn(1.0, {self})"),
     # Triton's own minus loses the sign of zero. Rounding changes nothing, but keeps it in 16 bits.
     row("neg", "{self} * -1.0"),
@@ -206,13 +207,24 @@ def _cast(formula: str, **traits: Any) -> Primitive:
     return row("to", formula, eager=lambda self, dtype: self.to(dtype), **traits)
 
 
-# Eager starts from +0, so -0 is lost.
-SUM_OF_ONE = row("sum", "{self} + 0.0", doubtful=True, eager=lambda self: self[..., None].sum(-1))
+def _of_one(name: str, formula: str, reduce: Callable[..., torch.Tensor]) -> Primitive:
+    return row(name, formula, doubtful=True, eager=lambda self: reduce(self[..., None], dim=-1))
+
+
+# Reductions of a single element. A sum starts from +0, so -0 is lost.
+OF_ONE = {
+    "sum": _of_one("sum", "{self} + 0.0", torch.sum),
+    "mean": _of_one("mean", "{self} + 0.0", torch.mean),
+    "amax": _of_one("amax", "{self}", torch.amax),
+    "norm": _of_one("norm", "tl.abs({self})", torch.linalg.vector_norm),
+}
 CONSTANT = row("full", "{value}", takes=ALL)
 _WIDENED, _NARROWED = _cast("{self}", kind="exact"), _cast("{self}")
 # The zero is an argument, and so hides a cast from the compiler. That would go straight to bf16,
 # where eager rounds to fp32 first, and would fold a math function of a constant in its own way.
 _TO_FLOAT, _TO_BOOL = _cast("{self}.to(tl.float32) + {zero}.to(tl.float32)"), _cast("{self} != 0")
+# It would also add two bf16 values in fp16 if that is where their sum goes, out of range or not.
+_BESIDE_BF16 = _cast("{self} - {zero}")
 _TO_INTEGER = _cast("{self}.to({result})")
 # C++ leaves these open for NaN and for values out of range, which the compiler takes for absent.
 _TRUNCATED = row(
@@ -224,7 +236,10 @@ _TRUNCATED = row(
 )
 
 
-def cast(source: torch.dtype, result: torch.dtype) -> Primitive:
+def cast(source: torch.dtype, result: torch.dtype, around: Container[torch.dtype]) -> Primitive:
+    """``around`` are all the dtypes in its program."""
+    if (source, result) == (torch.float32, torch.float16) and torch.bfloat16 in around:
+        return _BESIDE_BF16
     if result == torch.bool:
         return _TO_BOOL
     if result in INTEGERS:

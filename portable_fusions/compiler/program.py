@@ -130,6 +130,10 @@ class Program:
         returned = [each.ref.buffer for each in self.results if isinstance(each, Result)]
         return last | dict.fromkeys([*range(self.inputs), *returned], len(self.steps))
 
+    @functools.cached_property
+    def dtypes(self) -> set[torch.dtype]:
+        return {buffer.whole.dtype for buffer in self.buffers}
+
     @property
     def written_inputs(self) -> list[int]:
         written = {ref.buffer for step in self.steps for ref in step.written}

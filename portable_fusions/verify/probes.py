@@ -28,6 +28,7 @@ from portable_fusions.verify.samples import Samples
 ELEMENTS = 2**16  # of each kind of data
 MOST_ROUNDS = 12  # of numbers, for a primitive that is checked alone
 _COLUMNS = 1024  # of a body without reductions
+_NARROWEST = 64  # what a body without columns counts as, since each of its rows is padded
 _FEWEST_ROWS, _MOST_ROWS = 16, 64  # of each kind
 _MANY_ROWS = 256  # more than any eager reduction gives to one block
 _BOUND = 8  # of indices
@@ -111,7 +112,8 @@ class _Probe(Binding):
         widths = [self._laid_out(node.place, 0).width for node in loads]
         widths += [self._laid_out(store.access, 0).width for store in body.stores]
         self._pitch = -(-max(widths) // 16) * 16 + 16
-        width = max(node.detail.order.width for node in reductions) if reductions else _COLUMNS
+        width = max([node.detail.order.width for node in reductions] or [*widths, _NARROWEST])
+        width = width if reductions else min(width, _COLUMNS)
         each = (2**16 if alone else ELEMENTS) // width
         self._each = min(max(each, _FEWEST_ROWS), _MOST_ROWS) if reductions else each
         self._rounds = 1

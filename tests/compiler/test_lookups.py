@@ -94,6 +94,11 @@ def test_integers_are_divided_downwards(fused, device, dtype):
     fused(function, torch.arange(-128, 128, device=device).to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_halves_are_divided_downwards(fused, randn):
+    fused(lambda x: x // -0.7 + x % 5, randn(4, 64) * 9)
+
+
 def gated(x, weight, mask):
     product = F.linear(x, weight)
     return F.silu(product.masked_fill_(mask, 0.0).add_(x)) * 2, product

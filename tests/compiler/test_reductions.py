@@ -62,6 +62,17 @@ def test_the_probes_pass_each_reduction(reduce, fused, randn):
     fused(function, randn(2, 66, 64), randn(2, 66, 1))
 
 
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean, torch.amax, torch.linalg.vector_norm])
+def test_a_reduction_of_one_element(reduce, fused, device):
+    x = torch.tensor([-0.0, 0.0, -1e30, 1e-30, torch.nan, 0.3], device=device)
+    fused(lambda x: reduce(-x, dim=1) * 3, x[:, None])
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.amax])
+def test_a_reduction_of_one_integer(reduce, fused, device):
+    fused(lambda x: reduce(x, dim=1) * 100, torch.arange(-4, 4, device=device).char()[:, None])
+
+
 PRODUCTS = [
     lambda a, b: (a[:, None] * b[None]).sum(-1),
     lambda a, b: (a[:, None] * b[None]).sum(2).exp() * a[:, :1],
