@@ -114,9 +114,11 @@ def _examine(where: Device, form: Form) -> int:
         if bits.count_differences(ours.view(expected.shape), expected):
             raise Unsupported("the library sums it in another order")
         compared += ours.numel()
-        del ours, expected
-        if fill:
-            del operands
+        layouts = [(each.shape, each.stride()) for each in operands]
+        del ours, expected, operands
+
+    # Values do not matter to the timing, so both contenders read the same memory.
+    operands = x.as_strided(*layouts[0]), weight.as_strided(*layouts[1])
 
     def other() -> None:
         """A dense copy takes about as long as each of the kernels' own."""
