@@ -291,9 +291,10 @@ class _Gatherer:
         if (code := (kind, _spelled(graph))) not in self._known:
             self._known[code] = kind(None, GraphModule({}, graph).forward, names)
         fused = self._known[code].at_another_site()
+        run = fused.__call__  # which Python calls without a detour through C
 
         def stretch(tensors: Any, others: Any) -> Any:
-            return fused(tensors, others)
+            return run(tensors, others)
 
         given = (tuple(self._made[each] for each in nodes) for nodes in (tensors, others))
         call = self.result.call_function(stretch, tuple(given))

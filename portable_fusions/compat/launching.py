@@ -1,4 +1,4 @@
-"""All that reaches below Triton's ordinary launch. It is the same from Triton 3.4 to 3.9."""
+"""All that reaches below Triton's ordinary launch. It serves Triton 3.4 to 3.9."""
 
 from __future__ import annotations
 
@@ -55,6 +55,10 @@ def _driver() -> Any:
     return importlib.import_module("triton.runtime").driver.active
 
 
+def _release() -> tuple[int, ...]:
+    return release(importlib.import_module("triton").__version__)
+
+
 def active_target() -> str:
     with _starting:  # which builds a C module
         return str(_driver().get_current_target().backend)
@@ -62,10 +66,7 @@ def active_target() -> str:
 
 def keeping_subnormals(target: str) -> dict[str, bool]:
     """Launch options without which NVIDIA's math library flushes them. Older Tritons have none."""
-    is_offered = target == "cuda" and release(importlib.import_module("triton").__version__) >= (
-        3,
-        6,
-    )
+    is_offered = target == "cuda" and _release() >= (3, 6)
     return {"enable_reflect_ftz": False} if is_offered else {}
 
 
@@ -89,13 +90,21 @@ def outline(function: Any) -> Any:
     return SimpleNamespace(src=SimpleNamespace(signature=signature), metadata=None)
 
 
+def _only_adds_flags(run: Any) -> bool:
+    """Whether its Python, a tenth of a launch's time, can be skipped."""
+    is_known = type(run).__name__ == "CudaLauncher" and _release() == (3, 6)
+    return is_known and not (run.global_scratch_size or run.profile_scratch_size)
+
+
 def direct_call(compiled: Any) -> Callable[[int], tuple[Callable[..., None], tuple[Any, ...]]]:
     """For a number of programs, the ``start`` and ``handles`` that an ordinary launch ends in.
 
     The call is ``start(stream, *handles, *arguments)``, with addresses for tensors.
     """
-    run = launchers.load(compiled)
+    run, flags = launchers.load(compiled), tuple[Any, ...]()
+    if _only_adds_flags(run):
+        run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
     return lambda programs: (  # this keeps the kernel, or Triton may unload it
         functools.partial(run, programs, 1, 1),
-        (compiled.function, compiled.packed_metadata, None, None, None),  # no hooks
+        (compiled.function, *flags, compiled.packed_metadata, None, None, None),  # no hooks
     )

@@ -101,10 +101,9 @@ class Fused:
         return obstacles.era, _grad_mode(), _inference_mode(), _default_dtype()
 
     def __call__(self, tensors: Tensors, others: tuple[Any, ...] = ()) -> Any:
-        now, text = self.context(), None
-        for context, its_others, numbers, fits, run, outcome in self._latest:
-            # As text, since 1 == 1.0 and 0.0 == -0.0.
-            has_numbers = others is its_others or (text := text or repr(others)) == numbers
+        now = self.context()
+        for context, its_others, signed, fits, run, outcome in self._latest:
+            has_numbers = others == its_others and (not signed or repr(others) == signed)
             if has_numbers and context == now and fits(*tensors):
                 addresses = [*map(_address, tensors)]
                 if math.gcd(16, *addresses) == 16:
@@ -153,7 +152,9 @@ class Fused:
                 return self._eager(tensors, others, planning.CHANGING)
         plan = self._plan_for(shape, alike, tensors, others, varies=False)
         if plan.is_final and (kept := alike.get(numbers)) and not any(kept.offsets):
-            latest = context, others, numbers, kept.fits, plan.run, kept.outcome
+            # A site's numbers keep their types, but 0.0 == -0.0.
+            signed = float in map(type, others) and 0 in others and numbers
+            latest = context, others, signed, kept.fits, plan.run, kept.outcome
             self._latest = latest, *self._latest[: _MOST_LATEST - 1]
         return plan
 

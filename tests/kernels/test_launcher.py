@@ -41,6 +41,23 @@ def test_the_compiled_kernel_is_kept_and_given_pointers():
     assert compiled.run.call_args_list == [launch, launch]
 
 
+@pytest.mark.parametrize("scratch", [0, 64])
+def test_a_direct_call_ends_as_the_launchers_own(scratch):
+    driver = pytest.importorskip("triton.backends.nvidia.driver")
+    run = object.__new__(driver.CudaLauncher)
+    numbers = {"global_scratch_size": scratch, "profile_scratch_size": 0, "num_ctas": 1}
+    named = "launch_cooperative_grid", "launch_pdl", "global_scratch_align", "profile_scratch_align"
+    vars(run).update({each: each for each in (*named, "arg_annotations", "kernel_signature")})
+    vars(run).update(numbers, launch=mock.Mock(), gsan_enabled=False)
+    compiled = mock.Mock(run=run)
+    start, handles = launching.direct_call(compiled)(3)
+    with mock.patch.object(driver, "_allocation"):
+        start(77, *handles, 1000, 0.5)
+        run(3, 1, 1, 77, compiled.function, compiled.packed_metadata, None, None, None, 1000, 0.5)
+    ours, its_own = run.launch.call_args_list
+    assert ours == its_own
+
+
 @pytest.mark.usefixtures("toolchain")
 def test_a_triton_that_differs_gets_the_ordinary_launch():
     source = mock.MagicMock()
