@@ -31,6 +31,7 @@ from portable_fusions.verify import bits
 BEYOND_INDUCTOR = "qwen3.5-9b", "granite4-h-micro", "vae-wan"
 NOT_BY_DEFAULT = ("bert-sentence",)
 FIRST_CALL_SECONDS = 120
+_SETTLING = 18  # more calls with graphs. A timing among them decides whether blocks are joined
 _CONVOLUTIONAL = re.compile("Res(net|idual)Block")
 _ALL = ZOO | DECODING
 
@@ -113,6 +114,11 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
         signal.alarm(0)
         where.release_cached_memory()
     wait()
+    for _ in range(_SETTLING * ("graphs" in runs and name not in DECODING)):
+        timing.wall_seconds(where, runs["graphs"])
+    if "graphs" in runs:
+        last = bits.count_differences(runs["graphs"](), expected) / expected.numel()
+        found["graphs"]["differing_share"] = max(last, found["graphs"]["differing_share"])
     timed = runs | {"control": runs["eager"]}  # which shows the wall clock's noise
     rounds = [{label: wall_ms(where, run) for label, run in timed.items()} for _ in range(3)]
     for label in timed:

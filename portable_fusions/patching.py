@@ -25,6 +25,12 @@ from portable_fusions.runtime import obstacles
 
 Model = TypeVar("Model")
 
+_GROUPS: dict[type[Forward], type[Root]] = {
+    RootForward: Root,
+    replay.OwnerForward: replay.Owner,
+    replay.DecoderForward: replay.Decoder,
+}
+
 
 def patch(model: Model, *, graphs: bool = False, graph_bytes: int = replay.BUDGET) -> Model:
     """Fuse any module, or all the modules of a pipeline, in place, and return it.
@@ -74,7 +80,7 @@ def unpatch(model: Model) -> Model:
 def _is_inside_region(module: Module) -> bool:
     return any(
         isinstance(forward.group, Regions)
-        and not getattr(forward.group, "is_owner", False)
+        and (type(forward) is replay.OwnerForward or not getattr(forward.group, "is_owner", False))
         and module in other.modules()
         for other, forward in all_patched()
     )
@@ -87,6 +93,9 @@ def _patch_component(root: Module, graphs: bool) -> None:
     if finding.has_code(root):
         wanted[root] = RootForward
     decoders = [each for each in root.modules() if graphs and replay.is_decoder(each)]
+    for owner in structure.owners() if graphs else ():
+        if not any(owner in each.modules() or each in owner.modules() for each in decoders):
+            wanted[owner] = replay.OwnerForward
     wanted |= dict.fromkeys(decoders, replay.DecoderForward)
     for module, forward in patched_modules(root):
         is_part = module not in wanted and forward.group and forward.group.is_part
@@ -101,7 +110,7 @@ def _patch_component(root: Module, graphs: bool) -> None:
             group = group or groups.get(key) or Regions(name)
             groups.setdefault(key, group)
         else:
-            group = group or (Root(name) if kind is RootForward else replay.Decoder(name))
+            group = group or _GROUPS[kind](name)
             group.is_owner, group.is_settled = structure.is_owner(module), module is not root
             group.members = None
         group.varying = varying

@@ -59,7 +59,7 @@ class Compiled:
         self.forward, self._runs = self.module.forward, 0
         self.traced = module.graph
         self.replays: Any = None
-        self._replayer: Any = None
+        self.replayer: Any = None
         self._stretches = [node for node in self.graph.nodes if stretches.fused_of(node)]
         self.calls_fused = sum(len(node.meta["work"]) for node in self._stretches)
         self._products = [n.meta["products"] for n in self.graph.nodes if "products" in n.meta]
@@ -69,11 +69,11 @@ class Compiled:
 
     def run(self, *inputs: Any) -> Any:
         self._runs += 1
-        return (self._replayer or self.forward)(*inputs)
+        return (self.replayer or self.forward)(*inputs)
 
     def replay_by(self, replays: Any, name: str) -> None:
         """``replays(self, name)`` gives what runs in place of ``forward``. None undoes it."""
-        self.replays, self._replayer = replays, replays and replays(self, name)
+        self.replays, self.replayer = replays, replays and replays(self, name)
 
     @property
     def calls_made(self) -> int:
@@ -91,8 +91,8 @@ class Compiled:
         sites = [node.meta["fused"] for node in self._stretches]
         outcome = Outcome.joined([each.outcome for each in (*sites, *self._products)])
         outcome.largest_unfused, runs = self._largest_unfused, max(1, self._runs)
-        if self._replayer and self._replayer.note:
-            outcome.unmatched[f"not replayed: {self._replayer.note}"] += 1
+        if self.replayer and self.replayer.note:
+            outcome.unmatched[f"not replayed: {self.replayer.note}"] += 1
         for node in self.graph.nodes:
             for what, reason, size in _work(node):
                 outcome.work[what, reason] += size * runs

@@ -135,13 +135,21 @@ class Structure:
         return 2 * in_blocks > size and len(self.blocks.intersection(module.modules())) > 2
 
     def regions(self) -> Iterator[Module]:
+        return (each for each in self._outermost() if not self.is_owner(each))
+
+    def owners(self) -> Iterator[Module]:
+        return filter(self.is_owner, self._outermost())
+
+    def _outermost(self) -> Iterator[Module]:
+        """The modules that have code, and are in no region."""
         ahead, seen = [self._root], set()
         while ahead:
             if (module := ahead.pop()) not in seen:
                 seen.add(module)
-                if has_code(module) and not self.is_owner(module):
+                if is_code := has_code(module):
                     yield module
-                elif not isinstance(module, torch.jit.ScriptModule):
+                is_region = is_code and not self.is_owner(module)
+                if not (is_region or isinstance(module, torch.jit.ScriptModule)):
                     ahead += reversed([*module.children()])
 
     def varying(self) -> frozenset[tuple[type, str]]:

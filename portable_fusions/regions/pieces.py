@@ -40,10 +40,10 @@ class Break(NamedTuple):
 
     def lasts(self) -> bool:
         module = self.module and self.module()
-        return self.module is None or (module is not None and bool(_objection(module)))
+        return self.module is None or (module is not None and bool(objection(module)))
 
 
-def _objection(module: Module) -> str | None:
+def objection(module: Module) -> str | None:
     """Why a trace may not go into it."""
     if isinstance(vars(module).get("forward"), EagerForward):
         return f"its {type(module).__name__} is unpatched"
@@ -186,7 +186,7 @@ class Region:
                 return self._payoff.raced(trace, start, given, args, kwargs)
             return trace.run(function, given, kwargs)
         if not twins and self._may_rename and not trace and renaming.has_names(args):
-            self._twins = renaming.Twins(_objection)
+            self._twins = renaming.Twins(objection)
             return self(*args, **kwargs)
         if given is not args:
             return self._run_renamed(trace, names, args, given, kwargs)
@@ -194,7 +194,7 @@ class Region:
 
     def _run_renamed(self, trace: Any, names: Any, args: Any, twins: Any, kwargs: Any) -> Any:
         """Where that fails, the modules themselves are traced, and show where to split."""
-        cursor, reason = Cursor(_objection, self._group.varying, is_renamed=True), None
+        cursor, reason = Cursor(objection, self._group.varying, is_renamed=True), None
         try:
             if not (trace or self._failure or self._lasting_breaks()):
                 trace = self._tracer.find_or_trace(self._function, twins, kwargs, cursor=cursor)
@@ -234,7 +234,7 @@ class Region:
                 return self._run_in_parts(self._failure, args, kwargs)
             if not self._payoff.may_pay(args, kwargs):
                 return self._function(*args, **kwargs)
-            cursor = Cursor(_objection, group.varying)
+            cursor = Cursor(objection, group.varying)
             try:
                 trace = self._tracer.find_or_trace(*call, cursor=cursor)
             except TraceError as error:

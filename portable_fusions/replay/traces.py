@@ -6,6 +6,7 @@ is found by the addresses of the weights that it reads, and so is never stale.
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from portable_fusions import compat, costs, device
 from portable_fusions.compat import aten
 from portable_fusions.device import Device
-from portable_fusions.replay import pools, purity
+from portable_fusions.replay import ahead, pools, purity
 from portable_fusions.replay.budget import GRAPH_BYTES, Budget, Held, tick
 from portable_fusions.replay.buffers import Buffers
 from portable_fusions.runtime import ledger, modes, obstacles
@@ -66,9 +67,20 @@ class _Form(Held):
         self.calls, self.graphs, self.buffers = {}, {}, None
         self.wanted *= 4
 
+    def replay(self, layer: tuple[int, ...], inputs: Any) -> tuple[Any, Any] | None:
+        """That layer's graph and its results, if it has one that may run now."""
+        pool = pools.pool_of(self.where)
+        if pool.is_in_turn() or self.where.is_capturing():
+            return None
+        with pool.turn():
+            graph, buffers = self.graphs.get(layer), self.buffers
+            return (graph, buffers.around(graph.replay, inputs)) if buffers and graph else None
+
 
 class Replays(Budget):
-    """One model's graphs."""
+    """One model's graphs. ``count`` is that of their replays."""
+
+    count = 0
 
     def __call__(self, compiled: Any, name: str) -> Replayer:
         return Replayer(self, compiled, name)
@@ -83,9 +95,10 @@ class Replayer:
         self._entry = ledger.entry(name, _REPLAYED)
         self._forms: dict[Hashable, list[_Form]] = {}
         self._where: Device | None = None
-        self._is_pure = self._is_refused = False
+        self._is_pure = self.is_refused = False
         self._in_vain = 0  # calls in a row with no graph to hope for
         self._pause = 0  # calls to pass over
+        self.lookahead = ahead.Lookahead()
         self.note: str | None = None
 
     def _sort(self, inputs: Sequence[Any]) -> Device | None:
@@ -108,9 +121,9 @@ class Replayer:
             or not is_plain
             or any(type(inputs[i]) is not int for i in self._numbers)
         ):
-            self._is_refused, self.note = True, "its inputs are not plain tensors on one device"
+            self.is_refused, self.note = True, "its inputs are not plain tensors on one device"
         elif not (where := places.pop()).has_graphs:
-            self._is_refused = True
+            self.is_refused = True
             self.note = f"this torch has no graphs for {where.handle.type} devices"
         else:
             self._where = where
@@ -118,7 +131,7 @@ class Replayer:
 
     def __call__(self, *inputs: Any) -> Any:
         self._pause -= 1
-        where = None if self._is_refused or self._pause >= 0 else self._where or self._sort(inputs)
+        where = None if self.is_refused or self._pause >= 0 else self._where or self._sort(inputs)
         if where is None:
             return self._run(*inputs)
         form = self._form(inputs, where)
@@ -127,8 +140,32 @@ class Replayer:
             self._pause = min(self._in_vain - _MOST_ALIKE, _LONGEST_PAUSE)
             return self._run(*inputs)
         self._in_vain = 0
-        layer, pool = tuple([_address(inputs[i]) for i in self._weights]), pools.pool_of(where)
-        if layer not in form.graphs and (calls := form.calls.get(layer, 0)) + 1 < form.wanted:
+        layer = tuple([_address(inputs[i]) for i in self._weights])
+        form.used = tick()
+        if (graph := form.graphs.get(layer)) is None:
+            return self._run_uncaptured(form, layer, inputs)
+        call = ahead.current.get()
+        call = call if call and call.lookahead is self.lookahead else None
+        if call and call.has_run(graph, inputs):
+            results = call.results
+        elif replayed := form.replay(layer, inputs):
+            results = replayed[1]
+        else:
+            return self._run(*inputs)
+        if call:
+            guess = functools.partial(self._guess, form, layer, call.given, inputs)
+            self.lookahead.note(call, (form, layer), guess)
+        self._replays.count += 1
+        ledger.count(self._entry)
+        return results
+
+    def _guess(self, form: _Form, layer: Any, given: list[Any], inputs: Any) -> ahead.Guess:
+        copied, weights = {i: inputs[i] for i in self._copied}, [inputs[i] for i in self._weights]
+        return ahead.Guess(functools.partial(form.replay, layer), given, copied, weights)
+
+    def _run_uncaptured(self, form: _Form, layer: Any, inputs: Any) -> Any:
+        where, pool = form.where, pools.pool_of(form.where)
+        if (calls := form.calls.get(layer, 0)) + 1 < form.wanted:
             if len(form.calls) >= _MOST_LAYERS:
                 form.calls = {}
             form.calls[layer] = calls + 1
@@ -136,12 +173,9 @@ class Replayer:
         if pool.is_in_turn() or where.is_capturing():
             return self._run(*inputs)
         with pool.turn():
-            graph, buffers, form.used = form.graphs.get(layer), form.buffers, tick()
-            if buffers and graph:
-                ledger.count(self._entry)
-                return buffers.around(graph.replay, inputs)
             results = self._run(*inputs)
-            self._capture(form, layer, inputs, results, where)
+            if layer not in form.graphs:  # or another thread has captured it meanwhile
+                self._capture(form, layer, inputs, results, where)
             return results
 
     def _form(self, inputs: Sequence[Any], where: Device) -> _Form | None:
@@ -184,7 +218,7 @@ class Replayer:
             except Exception as error:  # it is someone else's kernels, in a capture
                 form.drop()
                 form.is_refused = not device.is_out_of_memory(error)
-                self._is_refused = form.is_refused and not self._is_pure
+                self.is_refused = form.is_refused and not self._is_pure
                 self.note = pools.reason_of(error)
                 verdict.append(self.note)
 

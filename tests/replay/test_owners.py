@@ -1,0 +1,213 @@
+"""``graphs=True`` joins an owner's blocks into one graph, which starts before its guards."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import portable_fusions as pf
+from portable_fusions.regions import waiting
+from portable_fusions.replay import buffers, owners
+from tests.support.checks import assert_identical, counts
+
+SETTLED = 15  # calls
+SHIFT = 1.0
+
+
+@pytest.fixture(autouse=True)
+def joining(replaying, monkeypatch):
+    monkeypatch.setattr(owners, "_MOST_TRACES", 2)
+    monkeypatch.setattr(waiting.Pace, "waits_for_host", lambda pace: True)
+    with torch.no_grad():
+        yield
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.scale = nn.Linear(32, 64), 0.5
+
+    def forward(self, x):
+        gate, value = self.up(x).chunk(2, -1)
+        return x + F.silu(gate) * value * self.scale
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.seen = nn.ModuleList(Block() for _ in range(2)), []
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x) + SHIFT
+        return x
+
+
+class Pair:
+    def __init__(self, kind, randn):
+        torch.manual_seed(0)
+        self.eager, self._randn = kind().to(randn(1)).eval(), randn
+        self.model = pf.patch(copy.deepcopy(self.eager), graphs=True)
+        self.replays(SETTLED)
+
+    def replays(self, calls, rows=20):
+        """Holds each call to eager's. Returns the names of what was replayed, with their counts."""
+        before, inputs = counts(self.model), [self._randn(rows, 32) for _ in range(calls)]
+        for ours, its in [(self.model(x), self.eager(x)) for x in inputs]:
+            assert_identical(ours, its)
+        made = (counts(self.model) - before).items()
+        return {name: n for (name, kernel, _), n in made if kernel == "graph_replay"}
+
+
+@pytest.fixture
+def pair(randn):
+    return Pair(Stack, randn)
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Lists each replay and each run of guards, from when it is first asked for."""
+    made, around, find = [], buffers.Buffers.around, owners.Tracer.find
+    monkeypatch.setattr(buffers.Buffers, "around", lambda *a: made.append("replay") or around(*a))
+    monkeypatch.setattr(owners.Tracer, "find", lambda *a: made.append("guards") or find(*a))
+    return made
+
+
+def test_one_replay_serves_a_call_and_starts_before_its_guards(pair, events):
+    assert pair.replays(2) == {"Stack": 2}
+    assert events == ["replay", "guards"] * 2
+
+
+def replace_weight(model):
+    model.blocks[1].up.weight = nn.Parameter(-model.blocks[1].up.weight)
+
+
+CHANGES = {
+    "a weight in place": lambda model: model.blocks[1].up.weight.mul_(2),
+    "a weight": replace_weight,
+    "the order": lambda model: model.blocks.append(model.blocks.pop(0)),
+    "a number": lambda model: setattr(model.blocks[1], "scale", 0.25),
+    "a hook": lambda model: model.blocks[1].register_forward_hook(lambda *call: call[2] * 3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_replay_that_started_on_a_changed_model_is_not_used(change, pair):
+    for each in (pair.eager, pair.model):
+        CHANGES[change](each)
+    assert pair.replays(2).get("Stack", 0) == 2 * (change == "a weight in place")
+
+
+def test_a_global_of_the_loop_is_followed(pair, monkeypatch):
+    monkeypatch.setitem(globals(), "SHIFT", 2.0)
+    assert pair.replays(2) == {"Block": 4}
+
+
+@pytest.mark.parametrize("how", [pytest.param("replaced", marks=pytest.mark.gpu), "resized"])
+def test_no_replay_starts_on_memory_that_was_freed(how, pair, events):
+    """A simulated graph keeps its weights alive."""
+    weight = pair.model.blocks[1].up.weight
+    values, storage = weight.clone(), weakref.ref(weight.untyped_storage())
+    if how == "replaced":
+        weight.data = values
+        gc.collect()
+        assert storage() is None
+    else:
+        storage().resize_(2 * storage().nbytes())
+    pair.replays(1)
+    assert events[0] == "guards"
+
+
+def test_no_replay_starts_on_indices(randn, device, request):
+    class Embedded(Stack):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(8, 32)
+
+        def forward(self, ids):
+            return super().forward(self.table(ids))
+
+    model = pf.patch(Embedded().to(randn(1)), graphs=True)
+    ids = torch.arange(20, device=device) % 8
+    expected, *_ = [model(ids) for _ in range(SETTLED)]
+    events = request.getfixturevalue("events")
+    assert_identical(model(ids), expected)
+    assert events == ["guards", "replay"]
+
+
+def test_a_new_shape_is_replayed_by_blocks_until_it_too_is_joined(pair):
+    assert pair.replays(6, rows=24).keys() == {"Block"}
+    pair.replays(8, rows=24)
+    assert pair.replays(1, rows=24) == {"Stack": 1}
+    pair.replays(3, rows=28)
+    assert pair.replays(1, rows=28) == {"Stack": 1}
+
+
+class Noting(Stack):
+    def forward(self, x):
+        self.seen.append(len(x))
+        return super().forward(x)
+
+
+class Drawing(Stack):
+    def forward(self, x):
+        return super().forward(x) + (torch.rand_like(x) > 2)
+
+
+@pytest.mark.parametrize("kind", [Noting, Drawing])
+def test_a_loop_with_an_effect_keeps_it_and_its_blocks_graphs(kind, randn):
+    with pf.mode("auto", strict=True):
+        pair = Pair(kind, randn)
+        assert pair.replays(2) == {"Block": 4}
+    assert pair.model.seen == pair.eager.seen
+
+
+def test_a_busy_gpu_gets_no_such_trace(randn, monkeypatch):
+    monkeypatch.setattr(waiting.Pace, "waits_for_host", lambda pace: False)
+    assert Pair(Stack, randn).replays(1) == {"Block": 2}
+
+
+def test_a_finished_warm_up_gets_no_such_trace(randn):
+    model, x = pf.patch(Stack().to(randn(1)), graphs=True), randn(20, 32)
+    expected = model(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(SETTLED):
+            assert_identical(model(x), expected)
+    assert pf.report(model).to_dict()["traces"]["count"] == 1
+
+
+def test_a_block_that_is_unpatched_stays_eager(pair):
+    pf.unpatch(pair.model.blocks[0])
+    pair.replays(SETTLED)
+    assert pair.replays(1) == {"Block": 1}
+
+
+def test_threads_get_their_own_answers(pair, randn):
+    def call(x):
+        with torch.no_grad():
+            return pair.model(x)
+
+    inputs = randn(12, 20, 32)
+    with ThreadPoolExecutor(3) as threads:
+        for x, ours in zip(inputs, [*threads.map(call, inputs)], strict=True):
+            assert_identical(ours, pair.eager(x))
+
+
+def test_inference_mode_may_come_and_go(pair):
+    with torch.inference_mode():
+        pair.replays(SETTLED)
+        assert pair.replays(1) == {"Stack": 1}
+    assert pair.replays(1) == {"Stack": 1}
+
+
+def test_the_weights_go_with_the_model(randn):
+    model = Pair(Stack, randn).model
+    weight = weakref.ref(model.blocks[0].up.weight.untyped_storage())
+    del model
+    gc.collect()
+    assert weight() is None
