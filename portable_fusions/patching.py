@@ -111,7 +111,8 @@ def _patch_component(root: Module, graphs: bool) -> None:
             groups.setdefault(key, group)
         else:
             group = group or _GROUPS[kind](name)
-            group.is_owner, group.is_settled = structure.is_owner(module), module is not root
+            group.is_owner = structure.is_owner(module)
+            group.is_inner = group.is_settled = module is not root
             group.members = None
         group.varying = varying
         if slots.install(module, kind, group).skipped and kind is RegionForward:

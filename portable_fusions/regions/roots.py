@@ -20,17 +20,17 @@ NOTHING_TO_FUSE = "it has no two ops in a row that the compiler knows"
 
 
 class Root(Regions):
-    """An owner's own code stays Python. One that ``is_settled`` has fused, or is no root."""
+    """An owner's own code stays Python. One that ``is_settled`` has fused, or ``is_inner``."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.is_owner = self.is_settled = self.has_warned = False
+        self.is_owner = self.is_inner = self.is_settled = self.has_warned = False
         self.pace = Pace()
         self.members: list[Group] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = super().__deepcopy__(memo)
-        twin.is_owner = self.is_owner
+        twin.is_owner, twin.is_inner, twin.is_settled = self.is_owner, self.is_inner, self.is_inner
         return twin
 
 

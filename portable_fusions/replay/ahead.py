@@ -31,10 +31,8 @@ class Guess:
         self.replay, self._count = replay, len(given)
         found = {id(each): place for place, each in enumerate(given)}
         self._places = {position: found.get(id(each), -1) for position, each in copied.items()}
-        # An index may be out of range for the graph alone, if the model has changed.
-        are_values = all(x.is_floating_point() or x.dtype == torch.bool for x in copied.values())
-        self.is_safe = bool(copied) and are_values and -1 not in self._places.values()
-        self._are_alike = compat.likeness(*copied.values()) if self.is_safe else None
+        self.is_possible = bool(copied) and -1 not in self._places.values()
+        self._are_alike = compat.likeness(*copied.values()) if self.is_possible else None
         self._in_inference = torch.is_inference_mode_enabled()
         storages = [each.untyped_storage() for each in weights]
         self._storages, self._extents = [*map(weakref.ref, storages)], _extents(storages)
@@ -77,7 +75,7 @@ class Lookahead:
     def note(self, call: Call, key: Any, make: Callable[[], Guess]) -> None:
         """That call has come to the graph with this key."""
         if key == self._latest:
-            holds = call.guess and (call.graph or not call.guess.is_safe)
+            holds = call.guess and (call.graph or not call.guess.is_possible)
             self._guess = call.guess if holds else make()
         self._latest = key
 

@@ -18,7 +18,7 @@ from portable_fusions.regions.forwards import needs_gradients
 from portable_fusions.regions.pieces import objection
 from portable_fusions.regions.roots import Root, RootForward
 from portable_fusions.regions.waiting import Pace
-from portable_fusions.runtime import ledger, obstacles
+from portable_fusions.runtime import ledger, modes, obstacles
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.spec import Unsupported
 
@@ -38,8 +38,9 @@ class Owner(Root):
         found = (each.compiled.outcome() for each in self.tracer.traces if each.compiled)
         return next((Outcome(each.chains, each.unmatched) for each in found), None)
 
-    def give_up(self) -> None:
-        self.tracer.traces, self.traces_left = (), 0
+    def drop(self, trace: Any) -> None:
+        """The blocks take its calls back."""
+        self.tracer.traces = tuple(each for each in self.tracer.traces if each is not trace)
 
 
 class OwnerForward(RootForward):
@@ -47,7 +48,9 @@ class OwnerForward(RootForward):
 
     def compute(self, module: torch.nn.Module, group: Owner, args: Any, kwargs: Any) -> Any:
         function, given, values = type(module).forward, (module, *args), given_to(args, kwargs)
+        # Strict mode would raise for a step of the loop's own that is refused a kernel.
         is_open = group.replays and (group.traces_left or group.tracer.traces)
+        is_open = is_open and not modes.current().strict
         if not is_open or obstacles.present() or needs_gradients(module, values):
             return function(*given, **kwargs)
         latest = group.tracer.traces[0].compiled if group.tracer.traces else None
@@ -57,10 +60,10 @@ class OwnerForward(RootForward):
             if trace and trace.is_trusted and trace.compiled:
                 if trace.compiled.replays is not group.replays:
                     trace.compiled.replay_by(group.replays, group.name)
-                if not trace.compiled.replayer.is_refused:
+                if not trace.compiled.replayer.note:
                     group.misses = 0
                     return trace.run(function, given, kwargs)
-                group.give_up()
+                group.drop(trace)
         return _without_trace(group, function, given, kwargs)
 
 
@@ -77,7 +80,7 @@ def _without_trace(group: Owner, function: Any, args: Any, kwargs: Any) -> Any:
         with ledger.suspended():  # its blocks are fused, so a failure is no fallback
             result = group.tracer.check(trace, function, args, kwargs)
         if trace.fault:
-            group.give_up()
+            group.drop(trace)
         return result
     is_timed = group.traces_left and group.by_blocks.is_due()
     places = device.of_tensors(given_to(args, kwargs)) if is_timed else ()
@@ -96,12 +99,6 @@ def _traced(group: Owner, *call: Any) -> Any:
     if dynamo.stance() != "default":
         return None
     group.traces_left, group.misses = group.traces_left - 1, 0
-    try:
-        trace = group.tracer.find_or_trace(*call, cursor=Cursor(objection, ()))
-    except TraceError:
-        group.give_up()
-    except Unsupported:
-        return None
-    else:
-        return trace
+    with contextlib.suppress(TraceError, Unsupported):
+        return group.tracer.find_or_trace(*call, cursor=Cursor(objection, ()))
     return None

@@ -95,7 +95,7 @@ class Replayer:
         self._entry = ledger.entry(name, _REPLAYED)
         self._forms: dict[Hashable, list[_Form]] = {}
         self._where: Device | None = None
-        self._is_pure = self.is_refused = False
+        self._is_pure = self._is_refused = self._may_start_ahead = False
         self._in_vain = 0  # calls in a row with no graph to hope for
         self._pause = 0  # calls to pass over
         self.lookahead = ahead.Lookahead()
@@ -121,9 +121,9 @@ class Replayer:
             or not is_plain
             or any(type(inputs[i]) is not int for i in self._numbers)
         ):
-            self.is_refused, self.note = True, "its inputs are not plain tensors on one device"
+            self._is_refused, self.note = True, "its inputs are not plain tensors on one device"
         elif not (where := places.pop()).has_graphs:
-            self.is_refused = True
+            self._is_refused = True
             self.note = f"this torch has no graphs for {where.handle.type} devices"
         else:
             self._where = where
@@ -131,7 +131,7 @@ class Replayer:
 
     def __call__(self, *inputs: Any) -> Any:
         self._pause -= 1
-        where = None if self.is_refused or self._pause >= 0 else self._where or self._sort(inputs)
+        where = None if self._is_refused or self._pause >= 0 else self._where or self._sort(inputs)
         if where is None:
             return self._run(*inputs)
         form = self._form(inputs, where)
@@ -152,7 +152,7 @@ class Replayer:
             results = replayed[1]
         else:
             return self._run(*inputs)
-        if call:
+        if call and self._may_start_ahead:  # a stale graph must not fail where the model would not
             guess = functools.partial(self._guess, form, layer, call.given, inputs)
             self.lookahead.note(call, (form, layer), guess)
         self._replays.count += 1
@@ -211,14 +211,14 @@ class Replayer:
         with costs.spent("checks", f"a graph of {self._name}") as verdict, ledger.suspended():
             try:
                 if not self._is_pure:
-                    purity.require(*self._traced, inputs)
+                    self._may_start_ahead = purity.require(*self._traced, inputs)
                     self._is_pure = True
                 form.graphs[layer] = self._captured(form, inputs, results, where)
                 verdict.append(_REPLAYED.reason)
             except Exception as error:  # it is someone else's kernels, in a capture
                 form.drop()
                 form.is_refused = not device.is_out_of_memory(error)
-                self.is_refused = form.is_refused and not self._is_pure
+                self._is_refused = form.is_refused and not self._is_pure
                 self.note = pools.reason_of(error)
                 verdict.append(self.note)
 

@@ -59,7 +59,7 @@ class Pair:
         """Holds each call to eager's. Returns the names of what was replayed, with their counts."""
         before, inputs = counts(self.model), [self._randn(rows, 32) for _ in range(calls)]
         for ours, its in [(self.model(x), self.eager(x)) for x in inputs]:
-            assert_identical(ours, its)
+            assert_identical(*(torch.cat(x) if type(x) is tuple else x for x in (ours, its)))
         made = (counts(self.model) - before).items()
         return {name: n for (name, kernel, _), n in made if kernel == "graph_replay"}
 
@@ -123,21 +123,21 @@ def test_no_replay_starts_on_memory_that_was_freed(how, pair, events):
     assert events[0] == "guards"
 
 
-def test_no_replay_starts_on_indices(randn, device, request):
+def test_no_replay_starts_where_a_stale_graph_could_fail(randn, device):
     class Embedded(Stack):
         def __init__(self):
             super().__init__()
             self.table = nn.Embedding(8, 32)
 
-        def forward(self, ids):
-            return super().forward(self.table(ids))
+        def forward(self, times, scale):
+            return super().forward(self.table((times * scale).long()))
 
-    model = pf.patch(Embedded().to(randn(1)), graphs=True)
-    ids = torch.arange(20, device=device) % 8
-    expected, *_ = [model(ids) for _ in range(SETTLED)]
-    events = request.getfixturevalue("events")
-    assert_identical(model(ids), expected)
-    assert events == ["guards", "replay"]
+    eager, times = Embedded().to(randn(1)), torch.linspace(0, 1, 20, device=device)
+    model = pf.patch(copy.deepcopy(eager), graphs=True)
+    for _ in range(SETTLED):
+        assert_identical(model(times, 7), eager(times, 7))
+    assert any(name == "Embedded" for name, _, _ in counts(model))
+    assert_identical(model(times * 7, 1), eager(times * 7, 1))
 
 
 def test_a_new_shape_is_replayed_by_blocks_until_it_too_is_joined(pair):
@@ -159,12 +159,46 @@ class Drawing(Stack):
         return super().forward(x) + (torch.rand_like(x) > 2)
 
 
-@pytest.mark.parametrize("kind", [Noting, Drawing])
-def test_a_loop_with_an_effect_keeps_it_and_its_blocks_graphs(kind, randn):
-    with pf.mode("auto", strict=True):
-        pair = Pair(kind, randn)
-        assert pair.replays(2) == {"Block": 4}
+class Viewing(Stack):
+    def forward(self, x):
+        return super().forward(x), x[:1]
+
+
+@pytest.mark.parametrize("kind", [Noting, Drawing, Viewing])
+def test_a_loop_that_cannot_be_replayed_keeps_its_blocks_graphs(kind, randn):
+    pair = Pair(kind, randn)
+    assert pair.replays(1) == {"Block": 2}
     assert pair.model.seen == pair.eager.seen
+
+
+def test_strict_mode_keeps_to_the_blocks(pair):
+    with pf.mode("auto", strict=True):
+        assert pair.replays(4).keys() == {"Block"}
+
+
+def test_a_call_that_cannot_be_traced_leaves_the_others_joined(pair):
+    hooks = [
+        x.blocks[0].up.register_forward_hook(lambda *_: None) for x in (pair.eager, pair.model)
+    ]
+    pair.replays(10)
+    for hook in hooks:
+        hook.remove()
+    assert pair.replays(1) == {"Stack": 1}
+
+
+def test_a_copys_inner_owner_need_not_fuse(randn):
+    class Plain(nn.Linear):
+        def __init__(self):
+            super().__init__(32, 32)
+            self.inner = nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.inner(x)
+
+    model = nn.Sequential(nn.Sequential(Plain(), Plain()), Stack()).to(randn(1))
+    x, twin = randn(20, 32), copy.deepcopy(pf.patch(copy.deepcopy(model), graphs=True))
+    with pf.mode("auto", strict=True):
+        assert_identical(twin(x), model(x))
 
 
 def test_a_busy_gpu_gets_no_such_trace(randn, monkeypatch):
