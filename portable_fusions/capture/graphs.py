@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from portable_fusions import layout
-from portable_fusions.capture import calls, products, stretches
+from portable_fusions.capture import calls, products, stretches, tables
 from portable_fusions.compat import aten, present_value, traced_value
 from portable_fusions.runtime import obstacles
 from portable_fusions.runtime.ledger import Outcome
@@ -42,7 +42,7 @@ class Compiled:
     def __init__(self, module: GraphModule, *, is_modules: bool = False) -> None:
         _check(module.graph)
         try:
-            graph = products.joined(module.graph) if is_modules else module.graph
+            graph = products.joined(tables.thinned(module.graph)) if is_modules else module.graph
             self.graph = stretches.gathered(graph, spares_lone_ops=is_modules)
             for node in graph.nodes if graph is not module.graph else ():
                 node.meta.clear()  # or its cycles would keep a tape's weights alive
