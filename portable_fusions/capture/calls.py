@@ -196,7 +196,7 @@ def _is_float_argument(node: Any) -> bool:
 def is_torchs(node: Node) -> bool:
     if node.op != "call_function":
         return node.op == "call_method"
-    is_pythons = node.target is getattr or node.target in vars(operator).values()
+    is_pythons = node.target in (getattr, pow, complex) or node.target in vars(operator).values()
     is_public = namespaces.home_of(node.target) == "torch" and not namespaces.is_raw_op(node.target)
     return is_pythons or is_public or node.target in _TRANSPOSES
 

@@ -6,12 +6,14 @@ Import it late, since it imports Dynamo.
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from portable_fusions.capture import watching
 from portable_fusions.compat import fidelity, guarding, module_state, namespaces
@@ -30,6 +32,8 @@ def secure(
     contexts, asked = fidelity.findings().contexts, fidelity.findings().tests
     for node in graph.find_nodes(op="call_function", target=fidelity.USAGE_LOG):
         graph.erase_node(node)
+    _respell_numbers(graph)
+    has_grad = torch.is_grad_enabled() or "grad" in contexts
     backends = fidelity.attention_backends() if "attention" in contexts else None
     called = [node.target for node in graph.nodes if node.op == "call_function"]
 
@@ -45,6 +49,8 @@ def secure(
         if any(isinstance(each, torch.nn.Module) for each in values):
             is_hooked = module_state.has_global_forward_hooks()
             tests.append(lambda: module_state.has_global_forward_hooks() is is_hooked)
+            if has_grad and not module_state.has_global_backward_hooks():
+                tests.append(lambda: not module_state.has_global_backward_hooks())
         if backends is not None:  # the graph goes back to these when it leaves the block
             tests.append(lambda: fidelity.attention_backends() == backends)
         names = {name for code in followed for name in code.co_names}
@@ -53,8 +59,25 @@ def secure(
             tests.append(lambda: variables == known)
         return tests
 
-    guarding.add_guards(guard)
+    guarding.add_guards(guard, has_grad=has_grad)
     return _unwinding(contexts, backends) if contexts else lambda run: run
+
+
+def _respell_numbers(graph: torch.fx.Graph) -> None:
+    """FX's text would make ``-1 ** n`` of ``(-1) ** n``, and lose the sign of zero in ``-1j``."""
+
+    def exact(value: Any) -> Any:
+        if type(value) is not complex:
+            return value
+        made = graph.call_function(complex, (value.real, value.imag))
+        made.meta["example_value"] = value
+        return made
+
+    for node in [*graph.nodes]:
+        if node.target is operator.pow and isinstance(node.args[0], int | float):
+            node.target = pow
+        with graph.inserting_before(node):
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), exact)
 
 
 def _watch(values: list[Any], followed: list[types.CodeType], called: list[Any]) -> watching.Watch:

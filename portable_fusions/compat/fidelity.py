@@ -237,6 +237,9 @@ def _assign(whole: Any, index: Any, value: Any) -> None:
 def _min_or_max(stock: Any, variable: Any, tx: Any, *operands: Any) -> Any:
     if any(isinstance(each, tensor.TensorVariable) for each in operands):
         raise Refusal("it gives a tensor to Python's min or max")
+    is_symbolic = any(isinstance(each, tensor.SymNodeVariable) for each in operands)
+    if is_symbolic and len({each.python_type() for each in operands if each is not None}) > 1:
+        raise Refusal("it gives an int and a float to Python's min or max, and one of them changes")
     return stock(variable, tx, *operands)
 
 

@@ -19,18 +19,22 @@ _OF_IDENTITY = {
     *("ID_MATCH", "BUILTIN_MATCH", "CLASS_MATCH", "MODULE_MATCH", "PYMODULE_MATCH"),
     *("FUNCTION_MATCH", "CLOSURE_MATCH", "CONSTANT_MATCH", "DUPLICATE_INPUT"),
 }
+_HOOKS = {f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")}
 _UNIQUE = (
     *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type),
     *(bool, types.NoneType, torch.dtype),
 )
 
 
-def add_guards(make: Callable[[list[Any], list[types.CodeType], list[Read]], list[Any]]) -> None:
+def add_guards(
+    make: Callable[[list[Any], list[types.CodeType], list[Read]], list[Any]], *, has_grad: bool
+) -> None:
     """From a backend: complete the guards of its trace, when Dynamo builds them.
 
     ``make`` is given the objects that the trace has used and the code that it has followed. The
     trace holds only while the functions that it returns all say so. It is also given global
     names that Dynamo no longer guards: each must keep its object, and a function its code.
+    Backward hooks are guarded if the trace ``has_grad`` enabled anywhere.
     """
     output = symbolic_convert.InstructionTranslator.current_tx().output
     existing, followed = output.guards, output.tracing_context.traced_code
@@ -43,7 +47,7 @@ def add_guards(make: Callable[[list[Any], list[types.CodeType], list[Read]], lis
         for guard in existing:
             found = _global_reads(guard, maker.scope["G"])
             reads.extend(found or ())
-            if found is not None or _is_idle(guard):
+            if found is not None or _is_idle(guard, has_grad):
                 guard.create_fn = _skip
         for guard, value in _guarded(existing, maker.scope):
             values.append(value)
@@ -67,16 +71,12 @@ def _skip(maker: Any, guard: Any) -> None:
     """In place of what builds a guard."""
 
 
-def _is_idle(guard: Any) -> bool:
+def _is_idle(guard: Any, has_grad: bool) -> bool:
     """Each costs every call. Eager runs the graph, so autograd's state is its concern."""
-    name, kind = guard.name, guard.inner_create_fn().__name__
-    if name.endswith(("_backward_hooks", "_backward_pre_hooks")):
-        return not torch.is_grad_enabled()
-    if name.endswith(("._global_forward_hooks", "._global_forward_pre_hooks")):
-        return bool(kind == "TYPE_MATCH")
-    if name.endswith("_hooks_with_kwargs"):  # of hooks, whose absence is guarded
-        return bool(kind == "EMPTY_NN_MODULE_HOOKS_DICT")
-    return bool(kind == "AUTOGRAD_SAVED_TENSORS_HOOKS")
+    name, kind = guard.name.rpartition(".")[2], guard.inner_create_fn().__name__
+    if kind == "EMPTY_NN_MODULE_HOOKS_DICT":  # with no hook, its options do not matter
+        return name.endswith("_with_kwargs") or (name.startswith("_backward_") and not has_grad)
+    return bool(kind == "AUTOGRAD_SAVED_TENSORS_HOOKS" or (kind == "TYPE_MATCH" and name in _HOOKS))
 
 
 def _global_reads(guard: Any, scope: dict[str, Any]) -> list[Read] | None:
@@ -97,9 +97,15 @@ def _global_reads(guard: Any, scope: dict[str, Any]) -> list[Read] | None:
                 return None
             found.append((namespace, each))
             value = namespace[each]
-        if not isinstance(value, _UNIQUE):
+        if not isinstance(value, _UNIQUE) or _is_passing(value):
             return None
     return found
+
+
+def _is_passing(value: Any) -> bool:
+    """Whether it may be made anew for each call. Dynamo then guards its code alone."""
+    is_function = isinstance(value, types.FunctionType)
+    return is_function and bool(value.__closure__ or "<" in value.__qualname__)
 
 
 def _guarded(existing: Any, scope: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
@@ -115,7 +121,7 @@ def _has_twins(value: Any, *, is_constant: bool) -> bool:
     """To Dynamo's guards -0.0 is 0.0, and inside a tuple 1.0 is 1."""
     if type(value) in (tuple, list):
         return is_constant and any(type(each) in (int, float, bool, tuple) for each in value)
-    return type(value) is float and value == 0
+    return type(value) is complex or (type(value) is float and value == 0)
 
 
 def _all_hold(tests: list[Callable[[], bool]], variables: Any) -> bool:

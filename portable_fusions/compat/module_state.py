@@ -41,6 +41,11 @@ def has_global_forward_hooks() -> bool:
     )
 
 
+def has_global_backward_hooks() -> bool:
+    names = "_global_backward_hooks", "_global_backward_pre_hooks"
+    return any(_module_globals.get(each, True) for each in names)
+
+
 def children(module: torch.nn.Module) -> Mapping[str, Any]:
     """The modules directly below this one, by name. An attribute is much slower to read."""
     return module.__dict__.get("_modules") or dict(module.named_children())

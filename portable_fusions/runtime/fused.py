@@ -153,7 +153,7 @@ class Fused:
         plan = self._plan_for(shape, alike, tensors, others, varies=False)
         if plan.is_final and (kept := alike.get(numbers)) and not any(kept.offsets):
             # A site's numbers keep their types, but 0.0 == -0.0.
-            signed = float in map(type, others) and 0 in others and numbers
+            signed = any(type(each) is not int and each == 0 for each in others) and numbers
             latest = context, others, signed, kept.fits, plan.run, kept.outcome
             self._latest = latest, *self._latest[: _MOST_LATEST - 1]
         return plan

@@ -124,6 +124,52 @@ CHANGES = {
 }
 
 
+def test_a_flag_with_a_name_like_a_hooks_is_followed(x, either):
+    def program(patch):
+        model = blocks(lambda m, x: glu(x) * (2 + m.no_backward_hooks), no_backward_hooks=False)
+        return around(
+            assigned(model.block, "no_backward_hooks", True), functools.partial(patch(model), x)
+        )
+
+    assert FUSED in assert_alike(program, either)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_later_backward_hook_runs_where_the_code_enables_gradients(
+    is_global, x, either, monkeypatch
+):
+    monkeypatch.setattr(torch.nn.modules.module, "_global_is_full_backward_hook", None)
+
+    def forward(m, x):
+        with torch.enable_grad():
+            return m.inner(x).sum()
+
+    def program(patch):
+        model = blocks(forward, inner=torch.nn.Tanh())
+        run, leaf = patch(model), x.clone().requires_grad_()
+        run(leaf), run(leaf)
+        register = model.block.inner.register_full_backward_hook
+        register = (
+            torch.nn.modules.module.register_module_full_backward_hook if is_global else register
+        )
+        with register(lambda m, given, _: (given[0] * 2,) if type(m) is torch.nn.Tanh else None):
+            return torch.autograd.grad(run(leaf), leaf)
+
+    assert_alike(program, either)
+
+
+def test_a_callback_that_is_made_for_each_call_needs_one_trace(x, traces, monkeypatch):
+    fused = pf.fuse(lambda x: glu(modeling_llama.callback(x)))
+    for value in torch.arange(4).to(x):
+        monkeypatch.setattr(modeling_llama, "callback", adding(value.clone()), raising=False)
+        assert torch.equal(fused(x), glu(x + value))
+    assert len(traces) == 1
+
+
+def adding(value):
+    return lambda x: x + value
+
+
 class Hooked:
     def __init__(self, register):
         self._register = register

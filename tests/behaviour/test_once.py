@@ -336,3 +336,25 @@ def test_a_hook_beside_the_layers_fires_once_a_step(layers_run, device):
         return step(), step(), seen
 
     assert (REPLAYED in assert_alike(program, with_graphs)) == (layers_run == 2)
+
+
+@pytest.mark.parametrize(
+    ("forward", "numbers"),
+    [
+        (lambda m, x, n: glu(x) * (-1) ** n, (2, 3, 4, 5, 6)),
+        (lambda m, x, n: (-2.0) ** glu(x).round() * n, (1, 1, 1)),
+        (lambda m, x, n: x.long() * max(n, 1) * 2, (2.5, 3.5, 4.5, 0.5)),
+        (lambda m, x, n: x.long() * min(n, 3.0) * 2, (4, 5, 6, 2)),
+        (
+            lambda m, x, n: torch.view_as_real(x.float() * n * 2),
+            (0j, 0j, *[complex(-0.0, 0.0)] * 2),
+        ),
+        (lambda m, x, n: torch.view_as_real(glu(x).float() * -1j * n), (1, 1, 1)),
+    ],
+)
+def test_arithmetic_on_numbers_is_pythons(forward, numbers, x, either):
+    def program(patch):
+        run = patch(blocks(forward))
+        return [run(x, each) for each in numbers]
+
+    assert_alike(program, either)
