@@ -24,7 +24,7 @@ from portable_fusions.runtime import obstacles
 from tests.support.checks import DTYPES, assert_identical, assert_same_bits, thorough
 
 DOUBLE, SINGLE = 10, 5  # launches of each kind of block; test_families.py names their kernels
-AROUND = 2  # for the timestep and the last norm
+AROUND = 4  # for the timestep, the two rotary tables and the last norm
 SITES = 2 * DOUBLE + 2 * SINGLE + AROUND
 FIRST = DOUBLE + SINGLE  # where a call is traced, each kind of module first runs its own code
 REGIONS = 4 + 7  # the calls of patched modules
