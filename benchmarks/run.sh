@@ -27,7 +27,7 @@ record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512
 # Not first, so that no contender's cold call also pays for the first use of its Python files.
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
 record flux2-klein-4b-lora compare flux2-klein-4b --lora 16
-record flux2-klein-4b-pipeline compare flux2-klein-4b --prompt lighthouse --rounds 1
+record flux2-klein-4b-pipeline compare flux2-klein-4b --prompt lighthouse
 for name in rocm xpu; do
     (
         export PORTABLE_FUSIONS_REGISTRY="$name"

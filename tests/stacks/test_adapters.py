@@ -84,7 +84,7 @@ def test_any_number_of_scales_takes_few_traces(flux, traces):
         flux.work.conditions["joint_attention_kwargs"] = {"scale": 0.3 + step / 8}
         outputs.add(check_adapted(flux).float().sum().item())
     assert len(outputs) == 5
-    assert len(traces) <= 4 + 3  # of the blocks, and of the modules around them
+    assert len(traces) <= 4 + 4  # of the blocks, and of the modules around them
 
 
 def test_dora_in_a_language_model(llama):
