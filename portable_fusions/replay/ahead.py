@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -80,11 +81,17 @@ class Lookahead:
         self._latest = key
 
 
+@dataclass(slots=True)
 class Call:
     """A context, around the guards and the run. With a ``graph``, that has made the ``results``."""
 
-    def __init__(self, *fields: Any) -> None:
-        self.lookahead, self.given, self.guess, self._inputs, self.graph, self.results = fields
+    lookahead: Lookahead
+    given: list[Any]
+    guess: Guess | None
+    _inputs: Inputs
+    graph: Any
+    results: Any
+    _token: Any = None
 
     def __enter__(self) -> None:
         self._token = current.set(self)

@@ -33,7 +33,7 @@ def check(model, run, record=lambda *pair: None):
     expected, before = run(), is_on_gpu and kernels_of(run)
     pf.patch(model)
     with pf.mode("auto", strict=True):
-        for _ in range(2):
+        for _ in range(5 if is_on_gpu else 2):  # past the checks of convolutions, which launch too
             assert_identical(run(), expected)
     assert pf.report(model).to_dict()["fused"] > 0
     share = kernels_of(run) / before if is_on_gpu else 0
@@ -57,7 +57,8 @@ def test_timm(name, dtype, randn, record_property):
     images = randn(8, 3, 224, 224)
     model = pytest.importorskip("timm").create_model(name).to(images).eval()
     share = check(model, lambda: model(images), record_property)
-    assert share <= 0.8 or pf.report(model).to_dict()["share"] > 0.9  # the rest are products
+    is_all_fused = pf.report(model).to_dict()["share"] > 0.9  # the rest are products
+    assert share <= (1 if is_all_fused else 0.8)
 
 
 SENTENCES = ["The quick brown fox jumps over the lazy dog.", "It rained all day.", "Why?"]
