@@ -18,6 +18,5 @@ def test_machine_code(positions, dtype, target):
         norm = GroupNorm(order, shape, strides, dtype, 2, 1e-5, has_weight=True, has_bias=True)
         for launch in group_norms.launches(norm, registry.tuning, [(None, 0)] * 6):
             compiled = building.build(launch, target)
-            has_a_stack = building.VENDORS[target] == "xpu"  # its exact division is a call
-            assert has_a_stack or not machine_code.read(compiled, target).spilled
+            assert not machine_code.read(compiled, target).spilled
             assert expecting.threads(compiled) <= expecting.MOST_THREADS

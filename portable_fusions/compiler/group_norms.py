@@ -23,6 +23,7 @@ NAME, STATISTICS = "native_group_norm", "group_statistics"
 KERNELS = "group_norm_threads", "group_norm_merge"
 
 _ANY = GroupOrder((), 0, rounds_statistics=False)  # until one is chosen
+_VALUES_TO_MERGE = 12  # two states, and those of an exact division
 _ops = torch.ops.aten
 
 
@@ -118,8 +119,9 @@ def launches(
 
     programs, warps = -(-total // tuning.block), tuning.block // tuning.lanes
     first = launch(KERNELS[0], run, programs, warps, states=states, x=x, total=total, length=length)
+    warps = tuning.warps_for(_VALUES_TO_MERGE * threads * tuning.rows, tuning.warps)
     second = launch(
-        KERNELS[1], merge, -(-groups // tuning.rows), tuning.warps,
+        KERNELS[1], merge, -(-groups // tuning.rows), warps,
         statistics=statistics, factors=factors, states=states, weight=weight, bias=bias,
         groups=groups, per_sample=norm.per_sample, channels=norm.channels, length=length,
         eps=norm.rounded_eps,

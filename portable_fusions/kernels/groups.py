@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from portable_fusions.kernels.common import rounded, rsqrt
-from portable_fusions.kernels.tiles import halves, pairs
+from portable_fusions.kernels.tiles import halves
+from portable_fusions.kernels.welford import partner
 
 
 # fmt: off
@@ -104,17 +105,41 @@ def _merged(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _folded(state: tl.tuple, NEIGHBOURS: tl.constexpr) -> tl.tuple:
-    """Each row's columns as one."""
+def _folded(state: tl.tuple) -> tl.tuple:
+    """Each row's columns as one, by halves."""
     for _ in tl.static_range(6):
         if state[0].shape[1] > 1:
             lower: tl.tuple = ()
             upper: tl.tuple = ()
             for i in tl.static_range(3):
-                first, second = pairs(state[i]) if NEIGHBOURS else halves(state[i])
+                first, second = halves(state[i])
                 lower, upper = lower + (first,), upper + (second,)  # noqa: RUF005 (no unpacking)
             state = _merged(lower, upper)
     return state
+
+
+@triton.jit
+def _partners(state: tl.tuple, OFFSET: tl.constexpr) -> tl.tuple:
+    theirs: tl.tuple = ()
+    for i in tl.static_range(3):
+        bits = partner(state[i].to(tl.uint32, bitcast=True), OFFSET)
+        theirs += (bits.to(tl.float32, bitcast=True),)
+    return theirs
+
+
+@triton.jit
+def _folded_in_turn(state: tl.tuple, LANES: tl.constexpr) -> tl.tuple:
+    """The same by neighbours, and then wave by wave. Only a wave's first lane is of use.
+
+    Intel's Triton would give each thread all of a tile that shrinks, and spill it.
+    """
+    for level in tl.static_range(6):
+        if 1 << level < LANES:
+            state = _merged(state, _partners(state, 1 << level))
+    total = _column(state, 0)
+    for first in range(LANES, state[0].shape[1], LANES):
+        total = _merged(total, _column(state, first))
+    return total
 
 
 @triton.jit
@@ -124,10 +149,10 @@ def _reshaped(state: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _column(state: tl.tuple, AT: tl.constexpr) -> tl.tuple:
+def _column(state: tl.tuple, at: tl.tensor) -> tl.tuple:
     picked: tl.tuple = ()
     for i in tl.static_range(3):
-        is_wanted = tl.arange(0, state[i].shape[1])[None, :] == AT
+        is_wanted = tl.arange(0, state[i].shape[1])[None, :] == at
         bits = tl.where(is_wanted, state[i].to(tl.int32, bitcast=True), 0)
         picked += (tl.sum(bits, 1, keep_dims=True).to(tl.float32, bitcast=True),)
     return picked
@@ -146,13 +171,10 @@ def merge_threads(
     states += group * THREADS + thread
     count = tl.broadcast_to(count.to(tl.float32), states.shape)
     state = tl.load(states), tl.load(states + groups * THREADS), count
-    waves = _reshaped(_folded(_reshaped(state, ROWS * WAVES, LANES), NEIGHBOURS), ROWS, WAVES)
     if NEIGHBOURS:
-        state = _column(waves, 0)
-        for wave in tl.static_range(1, WAVES):
-            state = _merged(state, _column(waves, wave))
+        state = _folded_in_turn(state, LANES)
     else:
-        state = _folded(waves, False)
+        state = _folded(_reshaped(_folded(_reshaped(state, ROWS * WAVES, LANES)), ROWS, WAVES))
     return state[0], rsqrt(tl.div_rn(state[1], state[2]) + eps)
 
 
