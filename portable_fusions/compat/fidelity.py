@@ -91,7 +91,7 @@ class Findings:
     effect: str | None = None
     refusal: Refusal | None = None
     raised: list[Exception] = dataclasses.field(default_factory=list)  # by the traced code
-    unread: list[Any] = dataclasses.field(default_factory=list)  # each holds a value of the user's
+    holders: list[Any] = dataclasses.field(default_factory=list)  # each of a value of the user's
 
 
 def faithful(
@@ -124,7 +124,7 @@ def findings() -> Any:
 def let_go(output: Any) -> None:
     """Of the values and the frames that a finished trace still holds."""
     if found := vars(output).pop(_MARK, None):
-        for each in found.unread:
+        for each in found.holders:
             each.value = None
         for each in found.raised:
             each.__traceback__ = each.__context__ = each.__cause__ = None
@@ -155,9 +155,10 @@ def _raise(stock: Any, error: Exception, *args: Any, **kwargs: Any) -> None:
 
 
 @_in_our_traces(lazy.LazyCache, "__init__")
-def _defer(stock: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
-    findings().unread.append(cache)
-    stock(cache, *args, **kwargs)
+@_in_our_traces(user_defined.UserDefinedObjectVariable, "__init__")
+def _hold(stock: Any, holder: Any, *args: Any, **kwargs: Any) -> None:
+    findings().holders.append(holder)
+    stock(holder, *args, **kwargs)
 
 
 @_in_our_traces(tensor.TensorVariable, "call_method")

@@ -176,10 +176,16 @@ def test_attention_may_step_another_model_in_another_thread(is_warm, device):
     assert "might keep a buffer" in assert_alike(program, with_graphs)
 
 
-def test_traces_go_with_their_model(x, request):
-    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
-    logging.disable()  # pytest keeps what Dynamo logs
+@pytest.fixture
+def unlogged():
+    """pytest keeps what Dynamo logs."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
 
+
+@pytest.mark.usefixtures("unlogged")
+def test_traces_go_with_their_model(x):
     def graphs():
         gc.collect()
         return [each for each in gc.get_objects() if issubclass(type(each), torch.fx.GraphModule)]
@@ -251,3 +257,15 @@ def test_a_first_call_keeps_no_tensor_until_a_collection(is_split, randn, reques
     given.clear()
     assert [each() for each in held] == [None, None]
     assert pf.report(model).to_dict()["traces"]["count"] > 1
+
+
+@pytest.mark.usefixtures("unprobed", "unlogged")
+def test_a_traced_model_is_freed_without_a_collection(device, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    model = pf.patch(llama(device))
+    Decoding(model)(), Decoding(model)()
+    assert pf.report(model).to_dict()["fused"] > 0
+    weights = [*map(weakref.ref, model.parameters())]
+    del model
+    assert not [each for each in weights if each() is not None]
