@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import portable_fusions as pf
-from benchmarks.zoo import ZOO, Builder
+from benchmarks.zoo import CENSUS, ZOO, Builder
 from benchmarks.zoo.decoding import DECODING
 from portable_fusions.cli import common
 from portable_fusions.cli.workloads import timing
@@ -29,7 +29,6 @@ from portable_fusions.verify import bits
 
 # Inductor does not finish these within the limit.
 BEYOND_INDUCTOR = "qwen3.5-9b", "granite4-h-micro", "vae-wan"
-NOT_BY_DEFAULT = ("bert-sentence",)
 FIRST_CALL_SECONDS = 120
 _SETTLING = 18  # more calls with graphs. A timing among them decides whether blocks are joined
 _CONVOLUTIONAL = re.compile("Res(net|idual)Block")
@@ -141,7 +140,7 @@ def work(options: argparse.Namespace) -> None:
 
 
 def lead(options: argparse.Namespace, caches: str) -> None:
-    names = options.models or [each for each in ZOO if each not in NOT_BY_DEFAULT]
+    names = options.models or CENSUS
     record: dict[str, Any] = {"status": "failed", "commit": options.commit, "models": {}}
     batches, ended = -(-len(names) // options.at_once), []
 

@@ -6,4 +6,7 @@ They have a checkpoint's widths and a usual input. Unless noted, they are cut to
 from benchmarks.zoo import denoisers, encoders, language, vaes
 from benchmarks.zoo.building import ZOO, Builder
 
-__all__ = ["ZOO", "Builder", "denoisers", "encoders", "language", "vaes"]
+__all__ = ["CENSUS", "ZOO", "Builder", "denoisers", "encoders", "language", "vaes"]
+
+# The other two are only timed with graphs.
+CENSUS = [name for name in ZOO if name not in ("bert-sentence", "flux2-klein-4b-512")]

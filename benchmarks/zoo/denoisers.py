@@ -115,11 +115,11 @@ def flux1_dev(make: Builder) -> Built:
 
 
 @entry("flux2-klein-4b")
-def flux2_klein_4b(make: Builder) -> Built:
-    side, n, text = make.size(64, 4), make.size(512, 8), make.size(7680, 32)
+def flux2_klein_4b(make: Builder, side: int = 64, **depths: int) -> Built:
+    side, n, text = make.size(side, 4), make.size(512, 8), make.size(7680, 32)
     model = make.diffusers(
         "Flux2Transformer2DModel",
-        **_flux_sizes(make),
+        **_flux_sizes(make) | make.size(depths, {}),
         joint_attention_dim=text,
         guidance_embeds=False,
         axes_dims_rope=make.size((32,) * 4, (8,) * 4),
@@ -132,6 +132,11 @@ def flux2_klein_4b(make: Builder) -> Built:
         "txt_ids": make.full(0, 1, n, 4, dtype=torch.long),
     }
     return model, lambda: model(**inputs).sample
+
+
+@entry("flux2-klein-4b-512")  # full depth, at 512 x 512
+def flux2_klein_4b_512(make: Builder) -> Built:
+    return flux2_klein_4b(make, 32, num_layers=5, num_single_layers=20)
 
 
 @entry("z-image")

@@ -21,7 +21,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import portable_fusions as pf
-from benchmarks.zoo import ZOO, Builder
+from benchmarks.zoo import CENSUS, ZOO, Builder
 from ci.targets import TARGETS
 from portable_fusions import backends, device
 from portable_fusions.backends.registry import Registry
@@ -128,7 +128,7 @@ def main(out: str, *names: str) -> None:
     found: dict[str, dict[Hashable, Any]] = {target: {} for target in offered}
     warnings.simplefilter("ignore")
     with _listing_programs() as programs:
-        for name in names or ZOO:
+        for name in names or CENSUS:
             model, run = ZOO[name](_Unfilled("cpu"))
             pf.patch(model)
             for _ in range(2):  # the first call runs the model's own code
