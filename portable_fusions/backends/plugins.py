@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import importlib.metadata
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -118,10 +116,9 @@ def _load(entry: importlib.metadata.EntryPoint, earlier: list[Plugin]) -> Plugin
 def _imported(entry: importlib.metadata.EntryPoint) -> tuple[Any, str | None]:
     """Its value, or what went wrong."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # a greeting would spoil a command's JSON
-            value = entry.load()
-            if entry.group == BACKENDS:
-                device.of_type(entry.name)
+        value = entry.load()
+        if entry.group == BACKENDS:
+            device.of_type(entry.name)
     except (Exception, SystemExit) as error:
         return None, f"loading {entry.value} or its devices {_raised(error)}"
     return value, None

@@ -318,10 +318,8 @@ def _axes(strides: Sequence[int]) -> tuple[int, ...]:
 
 def _copy(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """With the same strides and alignment, and then all the memory that it spans."""
-    count = layout.extent(tensor.shape, tensor.stride())
-    skip = tensor.data_ptr() % layout.WIDEST_ACCESS // tensor.element_size()
-    memory = tensor.new_empty(skip + count)[skip:].copy_(tensor.as_strided((count,), (1,)))
-    return memory.as_strided(tensor.shape, tensor.stride()), memory
+    copy, span = layout.empty_as(tensor), (layout.extent(tensor.shape, tensor.stride()),)
+    return copy, copy.as_strided(span, (1,)).copy_(tensor.as_strided(span, (1,)))
 
 
 def _name_of(jobs: list[Job]) -> str:
