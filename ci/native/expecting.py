@@ -84,7 +84,10 @@ def _row_loads(sample: Sample) -> list[bool]:
 
 
 def loads_rows(sample: Sample) -> bool:
-    return not sample.kernels or any(_row_loads(sample))
+    """Intel's compiler cuts a load into 32-bit ones if it only feeds exact divisions."""
+    formulas = [use.formula for use in sample.uses]
+    is_cut = VENDORS[sample.target] == "xpu" and formulas == ["tl.div_rn({self}, {other})"]
+    return not sample.kernels or (any(_row_loads(sample)) and not is_cut)
 
 
 def has_a_stack(sample: Sample) -> bool:

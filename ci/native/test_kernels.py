@@ -35,7 +35,8 @@ def test_machine_code(sample):
 
 def test_a_new_length_gets_the_same_binary(sample):
     longer = sample.changed(tokens=101)
-    assert longer.launch.numbers != sample.launch.numbers
+    last = sample._replace(position=-1)  # an earlier one may read only a gate, which has no length
+    assert last.changed(tokens=101).launch.numbers != last.changed().launch.numbers
     assert longer.launch.binary == sample.launch.binary
     assert longer.build().hash == sample.build().hash
 

@@ -51,7 +51,7 @@ def test_a_direct_call_ends_as_the_launchers_own(scratch):
     vars(run).update(numbers, launch=mock.Mock(), gsan_enabled=False)
     compiled = mock.Mock(run=run)
     start, handles = launching.direct_call(compiled)(3)
-    with mock.patch.object(driver, "_allocation"):
+    with mock.patch.object(driver, "_allocation"), mock.patch.object(driver, "triton"):
         start(77, *handles, 1000, 0.5)
         run(3, 1, 1, 77, compiled.function, compiled.packed_metadata, None, None, None, 1000, 0.5)
     ours, its_own = run.launch.call_args_list
