@@ -35,7 +35,7 @@ from torch._dynamo.variables import torch as torch_variables
 
 from portable_fusions.compat import aten, traced_value
 from portable_fusions.compat.frames import Cursor
-from portable_fusions.compat.namespaces import home_of, module_of
+from portable_fusions.compat.namespaces import TENSOR_FACTS, home_of, module_of
 
 Backend = TypeVar("Backend", bound=Callable[..., Any])
 
@@ -163,6 +163,8 @@ def _hold(stock: Any, holder: Any, *args: Any, **kwargs: Any) -> None:
 
 @_in_our_traces(tensor.TensorVariable, "call_method")
 def _call_method(stock: Any, variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if replaced := _replaced("call_method", name):  # some, such as `size`, leave no node
+        raise Refusal(f"{replaced} has been replaced")
     is_decomposed = name in _DECOMPOSED_METHODS and {"alpha", "value"} & {*kwargs}
     if is_decomposed and type(variable) is tensor.TensorVariable:
         return _as_one_call(tx, name, [variable, *args], kwargs)
@@ -391,6 +393,10 @@ def _add_node(stock: Any, tracer: Any, op: str, target: Any, *args: Any, **kwarg
 
 def _replaced(op: str, target: Any) -> str | None:
     """A graph and a function mode find torch's functions by name, so a wrapper would run twice."""
+    if op == "placeholder":  # nor would a graph ask a replacement for a tensor's facts
+        own = vars(torch.Tensor)
+        foreign = (x for x in TENSOR_FACTS if x in own and home_of(own[x]) != "torch")
+        return next((f"Tensor.{each}" for each in foreign), None)
     if op == "call_method":
         owner, name = torch.Tensor, target
     elif op == "call_function" and home_of(target) == "torch":

@@ -74,6 +74,11 @@ def mutable_namespace(kind: type) -> dict[str, Any] | None:
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 TENSOR_BASE = torch.Tensor.__base__
+# What a trace reads from a tensor without calling anything.
+TENSOR_FACTS = (
+    *(name for name, each in vars(TENSOR_BASE).items() if type(each) is types.GetSetDescriptorType),
+    *("__len__", "__iter__", "__contains__"),
+)
 C_FUNCTIONS = torch._C._VariableFunctions, torch._C._nn  # behind torch.* and nn.functional
 
 

@@ -39,7 +39,8 @@ _METHODS = (
         for name, each in vars(namespaces.TENSOR_BASE).items()
         if inspect.ismethoddescriptor(each)
     ),
-    *("__neg__", "__pow__", "__rpow__", "__rsub__", "__rtruediv__", "__iter__"),
+    *("__neg__", "__pow__", "__rpow__", "__rsub__", "__rtruediv__"),
+    *namespaces.TENSOR_FACTS,
 )
 _PLACES = {
     "torch": (vars(torch), _FUNCTIONS),
@@ -48,7 +49,9 @@ _PLACES = {
     "torch.Tensor": (namespaces.mutable_namespace(torch.Tensor) or {}, _METHODS),
     "torch.nn.Parameter": (namespaces.mutable_namespace(torch.nn.Parameter) or {}, _METHODS),
 }
-_AT_IMPORT = {place: dict(namespace) for place, (namespace, _) in _PLACES.items()}
+# Most methods are inherited, so they have no entry until they are replaced.
+_AT_IMPORT = {place: dict.fromkeys(names) | entries for place, (entries, names) in _PLACES.items()}
+_HARMLESS = "numpy"  # IPEX wraps it. No kernel stands for it, and no check calls it
 
 
 class Eager(NamedTuple):
@@ -125,14 +128,15 @@ def _changed() -> Iterator[str]:
     for place, (namespace, _) in _PLACES.items():
         for name, value in _AT_IMPORT[place].items():
             now = namespace.get(name)
-            if now is not value and callable(now) and namespaces.home_of(now) != "torch":
+            is_code = now is not value and (callable(now) or isinstance(now, property))
+            if is_code and namespaces.home_of(now) != "torch":
                 yield f"{place}.{name}"
 
 
 def _replaced() -> Iterator[str]:
-    """The functions that kernels stand for, and all tensor methods, that are not torch's own."""
+    """The functions that kernels stand for, and the tensor methods, that are not torch's own."""
     for place, (namespace, names) in _PLACES.items():
-        for name in [each for each in names if each in namespace]:
+        for name in [each for each in names if each in namespace and each != _HARMLESS]:
             if not _is_own(namespace[name], name, _AT_IMPORT[place].get(name)):
                 yield f"{place}.{name}"
 

@@ -22,6 +22,7 @@ from tests.support.programs import (
     Decoding,
     assert_alike,
     blocks,
+    compiled,
     glu,
     llama,
     with_graphs,
@@ -376,6 +377,52 @@ def test_an_extension_that_brings_a_kernel_voids_the_verdicts(x, monkeypatch):
             assert_eager(pf.swiglu, x, x, because="retired")
     monkeypatch.delitem(sys.modules, "an_extension")
     assert_fused(pf.swiglu, x, x)
+
+
+def wrapped(name):
+    """A tensor method that gives twice its result, but not to torch or the simulated GPU."""
+    stock = getattr(torch.Tensor, name)
+
+    def method(x, *args, **kwargs):
+        result = stock(x, *args, **kwargs)
+        is_users = (
+            sys._getframe(1).f_globals["__name__"].startswith((__name__, "portable_fusions."))
+        )
+        return result * 2 if is_users else result
+
+    return mock.patch.object(torch.Tensor, name, method)
+
+
+def test_a_wrapped_numpy_stops_no_kernel(x):
+    with wrapped("numpy"):
+        assert_fused(pf.swiglu, x, x)
+
+
+@pytest.mark.parametrize("patch", [pf.patch, pf.fuse, compiled])
+@pytest.mark.parametrize("name", ["numpy", "dim", "numel", "element_size"])
+def test_a_method_that_leaves_no_call_in_a_graph_is_followed(name, patch, x):
+    def forward(m, x):
+        return glu(x), torch.as_tensor(getattr(x.float().cpu(), name)())
+
+    def program(patch):
+        model = patch(blocks(forward))
+        return around(wrapped(name), lambda: model(x))
+
+    assert_alike(program, patch)
+
+
+@pytest.mark.parametrize("patch", [pf.patch, pf.fuse, compiled])
+@pytest.mark.parametrize("name", ["ndim", "__len__"])
+def test_a_replaced_fact_of_a_tensor_is_followed(name, patch, x):
+    stock = getattr(torch.Tensor, name)
+    wrap, read = (property, stock.__get__) if name == "ndim" else (lambda f: f, stock)
+    replacement = wrap(lambda tensor: 7 if tensor is x else read(tensor))
+
+    def program(patch):
+        model = patch(blocks(lambda m, x: glu(x) * x.ndim * len(x)))
+        return around(mock.patch.object(torch.Tensor, name, replacement), lambda: model(x))
+
+    assert FUSED in assert_alike(program, patch)
 
 
 def test_an_op_follows_a_function_whose_code_is_swapped(x):
