@@ -7,6 +7,7 @@ TEST_WITH_IPEX imports IPEX first. TEST_WITH_HUB adds the tests that download sm
 import dataclasses
 import gc
 import importlib.util
+import logging
 import math
 import os
 
@@ -104,6 +105,14 @@ def unprobed(device, monkeypatch):
     """Spares the interpreter the probes, which take it seconds for each signature."""
     if GPU is None:
         simulation.skip_probes(monkeypatch)
+
+
+@pytest.fixture
+def unlogged():
+    """pytest keeps what Dynamo logs."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
 
 
 @pytest.fixture

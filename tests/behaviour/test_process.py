@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import logging
 import os
 import random
 import signal
@@ -174,14 +173,6 @@ def test_attention_may_step_another_model_in_another_thread(is_warm, device):
             return outer(), results
 
     assert "might keep a buffer" in assert_alike(program, with_graphs)
-
-
-@pytest.fixture
-def unlogged():
-    """pytest keeps what Dynamo logs."""
-    logging.disable()
-    yield
-    logging.disable(logging.NOTSET)
 
 
 @pytest.mark.usefixtures("unlogged")

@@ -117,6 +117,7 @@ def test_a_copy_uses_its_own_weights_and_a_pickle_is_unpatched(build):
     assert_identical(logits(model), original)
 
 
+@pytest.mark.usefixtures("unlogged")
 def test_a_model_that_its_own_hook_refers_to_is_freed(build):
     model = pf.patch(build(blocks=1))
     mlp = model.model.layers[0].mlp

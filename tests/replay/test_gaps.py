@@ -1,6 +1,7 @@
 """The launches between two graphs, and the caches that must keep to their own code."""
 
 import functools
+from collections import Counter
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 import portable_fusions as pf
 from portable_fusions.replay.gaps import APPEND, COPY
 from portable_fusions.runtime import obstacles
+from portable_fusions.verify.gate import VERIFIED
 from tests.support.checks import DTYPES, assert_identical, calls, counts, thorough
 from tests.support.twins import CAPTURED, REPLAYED
 
@@ -18,7 +20,8 @@ def launches(twins, steps, **options):
     before = counts(twins.model)
     assert twins.check(steps=steps, **options) == {REPLAYED: steps}
     made = counts(twins.model) - before
-    return [sum(n for (op, *_), n in made.items() if op == name) for name in (APPEND.name, "copy")]
+    ops = Counter({op: n for (op, _, reason), n in made.items() if reason == VERIFIED})
+    return [ops[APPEND.name], ops["copy"]]  # a prompt's attention may copy too, beside eager steps
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 import portable_fusions as pf
 from tests.support.checks import counts, thorough
+from tests.support.passes import needs_fused_rms_norm
 from tests.support.stacks import Denoiser
 
 
@@ -127,6 +128,7 @@ ATTENTION_CACHES = {
 
 
 @pytest.mark.parametrize("cache", BLOCK_CACHES)
+@needs_fused_rms_norm
 def test_a_cache_of_blocks_leaves_them_fused(cache, device, unprobed, order):
     pair = Denoiser(device, "flux1-tiny")
     order(pair, lambda model: model.enable_cache(BLOCK_CACHES[cache]()))
@@ -139,6 +141,7 @@ def test_a_cache_of_blocks_leaves_them_fused(cache, device, unprobed, order):
 
 @pytest.mark.parametrize("cache", ATTENTION_CACHES)
 @pytest.mark.thorough
+@needs_fused_rms_norm
 def test_a_cache_of_attention_leaves_that_fused_and_can_be_taken_off(cache, flux):
     flux.patch()
     flux.change(lambda model: model.enable_cache(ATTENTION_CACHES[cache]()))
@@ -177,6 +180,7 @@ class Counting(ModelHook):
         return args, kwargs
 
 
+@needs_fused_rms_norm
 def test_every_hook_fires_once(flux):
     flux.patch()
     flux.check_all_fused()

@@ -11,6 +11,7 @@ import torch
 from torch._prims_common import suggest_memory_format
 
 from portable_fusions import compat
+from portable_fusions.backends import ipex
 from tests.support.eager import arithmetic as do
 from tests.support.eager import cuda
 from tests.support.eager.arithmetic import F32, fma
@@ -144,6 +145,12 @@ def install():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
         for name, kernel in kernels.items():
             library.impl(name, _untraced(kernel), "CPU")
+        # IPEX's CPU build makes each of these one op, where a GPU calls the native one.
+        for name in ("layer_norm", "group_norm") if ipex.is_imported() else ():
+            composite = torch._C.DispatchKey.CompositeImplicitAutograd
+            stock = functools.partial(getattr(aten, name).default._op_dk, composite)
+            for key in ("CPU", "AutogradCPU"):
+                library.impl(name, _untraced(stock), key)
     _libraries.append(library)
     torch.library._impls.difference_update(library._op_impls)  # they pass for the vendor's own
 
