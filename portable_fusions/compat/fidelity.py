@@ -126,6 +126,7 @@ def let_go(output: Any) -> None:
     if found := vars(output).pop(_MARK, None):
         for each in found.holders:
             each.value = None
+            getattr(each, "_looked_up_attrs", {}).clear()  # as in torch 2.11
         for each in found.raised:
             each.__traceback__ = each.__context__ = each.__cause__ = None
         if found.refusal:
