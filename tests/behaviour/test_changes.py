@@ -408,7 +408,8 @@ def test_a_method_that_leaves_no_call_in_a_graph_is_followed(name, patch, x):
         model = patch(blocks(forward))
         return around(wrapped(name), lambda: model(x))
 
-    assert_alike(program, patch)
+    ran = assert_alike(program, patch)
+    assert FUSED in ran or (name == "numpy" and "numpy has been replaced" in ran)
 
 
 @pytest.mark.parametrize("patch", [pf.patch, pf.fuse, compiled])

@@ -1,7 +1,6 @@
 """The launches between two graphs, and the caches that must keep to their own code."""
 
 import functools
-from collections import Counter
 
 import pytest
 import torch
@@ -20,8 +19,9 @@ def launches(twins, steps, **options):
     before = counts(twins.model)
     assert twins.check(steps=steps, **options) == {REPLAYED: steps}
     made = counts(twins.model) - before
-    ops = Counter({op: n for (op, _, reason), n in made.items() if reason == VERIFIED})
-    return [ops[APPEND.name], ops["copy"]]  # a prompt's attention may copy too, beside eager steps
+    # A prompt's attention may copy too, beside eager steps.
+    whole = [(op, n) for (op, _, reason), n in made.items() if reason == VERIFIED]
+    return [sum(n for op, n in whole if op == name) for name in (APPEND.name, "copy")]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
