@@ -60,8 +60,9 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
 
 
 def wall_ms(where: Device, run: Run) -> float:
-    timing.wall_seconds(where, run)
-    seconds = [timing.wall_seconds(where, run)[0]]
+    """The first call only warms the card up, unless it is long."""
+    first = timing.wall_seconds(where, run)[0]
+    seconds = [first] if first > 0.5 else []
     while sum(seconds) < 0.1:
         seconds.append(timing.wall_seconds(where, run)[0])
     return statistics.mean(seconds) * 1e3
@@ -89,9 +90,9 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
     """``NAME:float16`` chooses another dtype."""
     where, (name, _, dtype) = common.choose_device(options.device), name.partition(":")
 
-    def build() -> Any:
+    def build(original: Any = None) -> Any:
         chosen = getattr(torch, dtype or "bfloat16")
-        return _ALL[name](Builder(str(where), chosen, tiny=options.tiny))
+        return _ALL[name](Builder(str(where), chosen, tiny=options.tiny, original=original))
 
     eager, run = build()
     runs, expected = {"eager": run}, run()
@@ -99,9 +100,7 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
     for label in options.contenders:
         if label == "inductor" and name in BEYOND_INDUCTOR:
             continue
-        model, run = build()
-        for own, shared in zip(model.parameters(), eager.parameters(), strict=True):
-            own.data = shared.data
+        model, run = build(eager)
         where.release_cached_memory()
         signal.alarm(FIRST_CALL_SECONDS)
         try:
@@ -118,11 +117,13 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
     if "graphs" in runs:
         last = bits.count_differences(runs["graphs"](), expected) / expected.numel()
         found["graphs"]["differing_share"] = max(last, found["graphs"]["differing_share"])
-    timed = runs | {"control": runs["eager"]}  # which shows the wall clock's noise
+    is_brief = name not in DECODING
+    control = {"control": runs["eager"]} if is_brief else {}  # which shows the wall clock's noise
+    timed = runs | control
     rounds = [{label: wall_ms(where, run) for label, run in timed.items()} for _ in range(3)]
     for label in timed:
         found.setdefault(label, {})["wall_ms"] = statistics.median(each[label] for each in rounds)
-    for label, run in runs.items():
+    for label, run in runs.items() if is_brief else ():
         found[label] |= {"peak_bytes": peak_bytes(where, run), "kernel_ms": kernel_ms(where, run)}
     return found | {"versions": common.versions(), "device": common.describe_device(where)}
 
@@ -136,13 +137,16 @@ def work(options: argparse.Namespace) -> None:
         sys.stdin.readline()
 
     with torch.no_grad():
-        print(json.dumps(measure(options.worker, options, wait)), file=channel, flush=True)
+        found = measure(options.worker, options, wait)
+    common.choose_device(options.device).release_cached_memory()
+    print(json.dumps(found), file=channel, flush=True)
+    sys.stdin.readline()  # a process that ends would hold up the launches of the next
 
 
 def lead(options: argparse.Namespace, caches: str) -> None:
     names = options.models or CENSUS
     record: dict[str, Any] = {"status": "failed", "commit": options.commit, "models": {}}
-    batches, ended = -(-len(names) // options.at_once), []
+    batches = -(-len(names) // options.at_once)
 
     def start(name: str) -> subprocess.Popen[str]:
         variables = {
@@ -162,8 +166,6 @@ def lead(options: argparse.Namespace, caches: str) -> None:
                 found = json.loads(line)
                 record |= {key: found.pop(key) for key in ("versions", "device")}
                 record["models"][name] = found
-            workers[name].kill()
-            ended.append(workers[name])
             rows = [record["models"].get(each, {}) for each in names]
             exact = [x for x in options.contenders if x in ("patched", "graphs")]
             is_exact = all(
@@ -171,8 +173,10 @@ def lead(options: argparse.Namespace, caches: str) -> None:
             )
             record["status"] = "passed" if is_exact else "failed"
             options.out.write_text(json.dumps(record, indent=1) + "\n")
-    for each in ended:
-        each.wait()
+        for each in workers.values():
+            each.kill()
+        for each in workers.values():
+            each.wait()
     sys.exit(record["status"] != "passed")
 
 

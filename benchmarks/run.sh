@@ -23,7 +23,7 @@ census graphs --contenders patched graphs reduce-overhead \
     --models sd15-unet sdxl-unet t5-xxl clip-l-text bert-sentence flux2-klein-4b-512
 census census-graphs --at-once 16 --contenders patched graphs
 census decoding --contenders graphs --at-once 1 --models qwen3-30b-a3b-decoding gpt-oss-20b-decoding \
-    qwen3-vl-8b-decoding qwen3.5-9b-decoding whisper-large-v3-turbo-decoding
+    qwen3-vl-8b-decoding qwen3.5-9b-decoding whisper-large-v3-decoding whisper-large-v3-turbo-decoding
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
 # Not first, so that no contender's cold call also pays for the first use of its Python files.
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold

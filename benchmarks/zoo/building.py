@@ -7,15 +7,26 @@ from typing import Any
 
 import torch
 
+from portable_fusions.cli.workloads import race
+
 Built = tuple[Any, Callable[[], torch.Tensor]]  # a model, and a call of it
 
 
 class Builder:
-    """A ``tiny`` one makes the same code at a size for a CPU."""
+    """A ``tiny`` one makes the same code at a size for a CPU.
+
+    Given an ``original``, its model is a twin of that, with the very same weights.
+    """
 
     def __init__(
-        self, device: str, dtype: torch.dtype = torch.bfloat16, *, tiny: bool = False
+        self,
+        device: str,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        tiny: bool = False,
+        original: Any = None,
     ) -> None:
+        self._original = original
         self.device, self.dtype, self._is_tiny = torch.device(device), dtype, tiny
         self._generator = torch.Generator().manual_seed(1)
         self.depth: int | None = None  # of a language model, in place of the usual
@@ -38,12 +49,16 @@ class Builder:
         return (torch.arange(length) < lengths[:, None]).long().to(self.device)
 
     def diffusers(self, name: str, **config: Any) -> Any:
+        if self._original is not None:
+            return race.twin(self._original)
         kind = getattr(importlib.import_module("diffusers"), name)
         with self._seeded():
             model = kind(**config)
         return self._finished(model, getattr(model, "_keep_in_fp32_modules", None))
 
     def transformers(self, name: str, config_name: str, **config: Any) -> Any:
+        if self._original is not None:
+            return race.twin(self._original)
         package = importlib.import_module("transformers")
         kind, options = getattr(package, name), getattr(package, config_name)(**config)
         with self._seeded():

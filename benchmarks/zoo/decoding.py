@@ -1,4 +1,4 @@
-"""Models of the zoo at a greater depth, each generating from a short prompt at a batch of one."""
+"""Models of the zoo at their full depth, each generating from a short prompt at a batch of one."""
 
 import functools
 from typing import Any
@@ -9,19 +9,20 @@ from transformers import GenerationMixin
 from benchmarks.zoo.building import ZOO, Builder, Built, Make
 from portable_fusions.cli.workloads.generation import NOT_CUDNN
 
-# A checkpoint's layers, or as many as fit twice in 80 GB.
 _DEPTHS = {
-    "qwen3-30b-a3b": 24,
-    "gpt-oss-20b": 16,
+    "qwen3-30b-a3b": 48,
+    "gpt-oss-20b": 24,
     "qwen3-vl-8b": 36,
     "qwen3.5-9b": 32,
+    "whisper-large-v3": 32,
     "whisper-large-v3-turbo": 4,
 }
+_LIKE = {"whisper-large-v3": "whisper-large-v3-turbo"}  # whose encoder is cut in both
 
 
 def _generating(name: str, make: Builder) -> Built:
     make.depth = _DEPTHS[name]
-    model, _ = ZOO[name](make)
+    model, _ = ZOO[_LIKE.get(name, name)](make)
     given: dict[str, Any] = {"input_ids": make.ids(100, 1, make.size(32, 4))}
     if model.main_input_name == "input_features":
         shape = 1, model.config.num_mel_bins, 2 * model.config.max_source_positions

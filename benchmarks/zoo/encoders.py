@@ -113,7 +113,7 @@ def whisper_large_v3_turbo(make: Builder) -> Built:
         d_model=make.size(1280, 64),
         num_mel_bins=128,
         encoder_layers=make.size(4, 2),
-        decoder_layers=make.size(4, 1),
+        decoder_layers=make.size(make.depth or 4, 1),
         encoder_attention_heads=heads,
         decoder_attention_heads=heads,
         encoder_ffn_dim=inner,
