@@ -6,6 +6,7 @@ So neither a width nor a length is compiled in. For a transposition, that list i
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 
 from portable_fusions.compiler.arranging import Access
@@ -50,12 +51,31 @@ class FlatWriter(Writer):
 
         block = math.prod(_TILE) // self._lanes if self.body.transposes else block
         count = self._find_tile(columns) if self.body.transposes else self._find_run(columns, block)
+        self._skip_unfilled()
         lines = [self.stored(each, Tile(0, self._lanes << each.access.paired)) for each in stores]
         self.store_all(lines)
         runs = [each.vector for (_, access, _), each in self._streams.items() if access.columns]
         values = block * self._lanes * sum(_ADDRESSED if each == 1 else 1 for each in runs)
         warps = self.tuning.warps_for(values, self.tuning.block // self.tuning.lanes)
         return self.kernel(block, warps, count)
+
+    def _skip_unfilled(self) -> None:
+        """A lone ``masked_fill_`` of whole rows need not touch the others, as after a softmax."""
+        (buffer, access, node, _), *others = self.body.stores
+        if others or node.kind != "apply" or node.detail.name != "masked_fill":
+            return
+        given = dict(zip(node.detail.operands, node.inputs, strict=True))
+        kept, mask = given["self"], given["mask"]
+        if (kept.buffer, kept.place) != (buffer, access) or kept.inputs or mask in self.wide:
+            return
+
+        def is_apart(on: Binding) -> int:  # as a probe's memory is
+            places = (on.place(buffer, access, is_store=each) for each in (False, True))
+            return int(operator.ne(*places))
+
+        is_filled = self.value(mask, Tile(0, self._lanes))
+        apart = self.parameter("apart", "apart", "int32", is_apart)
+        self.say(f"inside = inside & ({is_filled} | ({apart} != 0))")
 
     def _find_run(self, columns: Count, block: int) -> Count:
         """A program's part of the list. Returns the number of programs."""

@@ -47,6 +47,19 @@ def test_a_batched_products_copies_are_made_by_their_producers(fused, randn):
     fused(function, randn(2, 5, 3, 8), randn(2, 5, 3, 8), randn(2, 5, 3, 8), launches=3)
 
 
+@pytest.mark.parametrize("rows", [[], [1], [0, 1, 2]])
+def test_filling_whole_rows_in_place_skips_the_others(rows, fused, randn, device):
+    mask = torch.zeros(3, 1, dtype=torch.bool, device=device)
+    mask[rows] = True
+
+    def function(x, y, mask):
+        return torch.bmm(x, y).masked_fill_(mask, -2), x.masked_fill_(~mask, 3) * 2
+
+    fusing.warm_call(function, (randn(2, 3, 8), randn(2, 8, 40), mask))
+    decision = fused(lambda x, mask: x.masked_fill_(mask, -2), randn(2, 3, 40), mask)
+    assert "apart" in decision.source
+
+
 def attention(q, k, v, bias):
     return F.scaled_dot_product_attention(q, k, v, bias.permute(2, 0, 1)[None]) * 2
 
