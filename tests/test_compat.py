@@ -1,5 +1,7 @@
 """Private torch calls and their public fallbacks give the same answers."""
 
+import sys
+
 import pytest
 import torch
 
@@ -60,6 +62,16 @@ def test_ops_are_fused_and_inference_mode_marks_their_results(op, randn):
         assert op(*args).is_inference()
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="every dict's writes count there")
+def test_a_fused_call_leaves_the_count_of_writes_alone(randn):
+    fused, x = pf.fuse(lambda x, scale: x * scale + 1), randn(2, 64)
+    for _ in range(3):
+        fused(x, scale=2)
+    before = namespaces.writes()
+    fused(x, scale=2)
+    assert namespaces.writes() == before
+
+
 def test_the_count_of_writes_misses_none():
     watched = {"key": 0}
     namespaces.version_of(watched)
@@ -67,4 +79,5 @@ def test_the_count_of_writes_misses_none():
         watched["other"] = 0
         before = namespaces.writes()
         write()
+        namespaces.excuse({}), namespaces.excuse(watched)
         assert namespaces.writes() != before

@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from portable_fusions.capture import watching
+from portable_fusions.capture import bytecode
 
 SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp
 _TREE = "_portable_fusions_tree"  # of a function that was made here
@@ -88,7 +88,7 @@ def defined(tree: ast.FunctionDef, like: types.FunctionType, **helpers: Any) -> 
 def locals_of(code: types.CodeType) -> set[str]:
     """From Python 3.12 on, ``co_varnames`` also has the variables of comprehensions."""
     return {*code.co_varnames, *code.co_cellvars} - {
-        *watching.global_names(code),
+        *bytecode.global_names(code),
         *code.co_freevars,
     }
 

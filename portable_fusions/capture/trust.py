@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from portable_fusions.capture import watching
+from portable_fusions.capture import bytecode, watching
 from portable_fusions.compat import fidelity, guarding, module_state, namespaces
 from portable_fusions.verify import stock
 
@@ -83,7 +83,7 @@ def _respell_numbers(graph: torch.fx.Graph) -> None:
 def _watch(values: list[Any], followed: list[types.CodeType], called: list[Any]) -> watching.Watch:
     """Dynamo takes classes, torch's own functions and most of what those call to be constant."""
     watch, codes = watching.Watch(only_code=True), set(followed)
-    names = {name for code in codes for name in watching.attribute_names(code)}
+    names = {name for code in codes for name in bytecode.attribute_names(code)}
     names.update(watching.MODULE_PROTOCOL, ["forward"])
     kinds = {each if isinstance(each, type) else type(each) for each in values}
     members = [each for kind in kinds for name in names for each in watch.members(kind, name)]

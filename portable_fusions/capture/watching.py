@@ -1,18 +1,23 @@
-"""Notices a change to code, or to what code reaches by name. Fused calls skip that code."""
+"""Notices a change to code, to what code reaches by name, or to the attributes of modules.
+
+Fused calls and replays skip that code, so each asks a :class:`Watch` first.
+"""
 
 from __future__ import annotations
 
-import dis
+import copy
 import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from portable_fusions.compat import namespaces
+from portable_fusions.capture import bytecode
+from portable_fusions.compat import module_state, namespaces
 
 ABSENT: Any = type("Absent", (), {})()
 # What calling a module, and reading its attributes, goes through.
@@ -24,38 +29,7 @@ MODULE_PROTOCOL = (
     "__getattribute__",
 )
 _NAMESPACES = types.ModuleType, type, types.FunctionType
-
-
-@functools.lru_cache(maxsize=2048)
-def instructions(code: types.CodeType) -> tuple[tuple[str, Any], ...]:
-    """Each one's name and argument, and then those of the functions that it defines."""
-    own = [(each.opname, each.argval) for each in dis.get_instructions(code)]
-    inner = (instructions(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return tuple(each for each in itertools.chain(own, *inner) if each[0] != "EXTENDED_ARG")
-
-
-def global_names(code: types.CodeType) -> list[str]:
-    return [*dict.fromkeys(name for step, name in instructions(code) if step == "LOAD_GLOBAL")]
-
-
-def attribute_names(code: types.CodeType) -> list[str]:
-    loads = "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"
-    return [*dict.fromkeys(name for step, name in instructions(code) if step in loads)]
-
-
-def _paths(code: types.CodeType) -> Iterable[tuple[str, ...]]:
-    """Each dotted name that starts outside the function, as ``torch.nn.functional.silu`` does."""
-    paths: list[tuple[str, ...]] = []
-    is_open = False
-    for step, name in instructions(code):
-        if step == "LOAD_GLOBAL" or (step == "LOAD_DEREF" and name in code.co_freevars):
-            paths.append((name,))
-            is_open = True
-        elif is_open and step in ("LOAD_ATTR", "LOAD_METHOD"):
-            paths[-1] += (name,)
-        else:
-            is_open = False
-    return dict.fromkeys(paths)
+_SCALARS = str, int, float
 
 
 def is_code(value: Any) -> bool:
@@ -77,45 +51,117 @@ def functions_in(value: Any) -> list[Any]:
 
 
 class Watch:
-    """Reads through it are remembered. It ``holds`` while each would give the very same object.
+    """Reads through it are remembered. It ``holds`` while each would give the same again.
 
     With ``only_code``, variables that hold data are not remembered, since Dynamo guards those.
     """
 
     def __init__(self, *, only_code: bool = False) -> None:
         self._only_code = only_code
+        # What can change only with a write to a dict, which `namespaces.writes` notices.
+        self._writes: object = None  # when all that was last found to hold
         self._dicts: list[dict[Any, Any]] = []
         self._versions: list[int] = []
-        self._writes: object = None  # when those were last found to be the present ones
         self._entries: dict[int, dict[Any, Any]] = {}  # what was read from each of those
+        self._wholes: dict[int, dict[Any, Any]] = {}  # and a copy, if all was
+        # What must be looked at every time.
         self._attributes: set[tuple[int, str]] = set()
         self._owners, self._names, self._values = list[Any](), list[str](), list[Any]()  # of those
+        self._objects, self._classes, self._namespaces = list[Any](), list[type](), list[Any]()
+        self._empty: list[Any] = []  # most containers are
+        self._containers, self._copies = list[Any](), list[Any]()
+        self._delicate: list[tuple[Any, Any]] = []  # those for which == is too lenient
 
     def holds(self) -> bool:
         writes = namespaces.writes()
-        is_quiet = writes == self._writes
-        versions = self._versions if is_quiet else [*map(namespaces.version_of, self._dicts)]
-        if not is_quiet and versions != self._versions:
-            for namespace, version, known in zip(self._dicts, versions, self._versions):  # noqa: B905
-                entries = self._entries[id(namespace)] if version != known else {}
-                if any(namespace.get(key, ABSENT) is not was for key, was in entries.items()):
-                    return False
-            self._versions = versions
-        self._writes = writes
         try:
-            return all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
-        except ValueError:  # a closure's variable has been deleted
+            return (
+                (writes == self._writes or self._dicts_hold(writes))
+                and all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
+                and (not self._objects or self._objects_hold())
+            )
+        except (RuntimeError, TypeError, ValueError):  # tensors were compared, or a cell is empty
             return False
 
-    def read(self, namespace: dict[Any, Any], key: Any) -> Any:
-        """An entry, or ``ABSENT``."""
+    def _dicts_hold(self, writes: object) -> bool:
+        """Only those that were written to are compared: a write may have changed nothing."""
+        versions = [*map(namespaces.version_of, self._dicts)]
+        for place, version in enumerate(versions if versions != self._versions else ()):
+            if version == self._versions[place]:
+                continue
+            now = self._dicts[place]
+            entries, whole = self._entries[id(now)], self._wholes.get(id(now), {})
+            if any(now.get(key, ABSENT) is not was for key, was in [*entries.items()]):
+                return False
+            if whole and not _are_alike(now, whole):
+                return False
+            if all(now[key] is was or type(was) in _SCALARS for key, was in whole.items()):
+                self._versions[place] = version
+            else:  # an equal container in place of a watched one can change with no write here
+                writes = None
+        self._writes = writes
+        return True
+
+    def _objects_hold(self) -> bool:
+        return (
+            all(map(operator.is_, map(vars, self._objects), self._namespaces))
+            and [*map(type, self._objects)] == self._classes
+            and not any(self._empty)
+            and self._containers == self._copies
+            and all(itertools.starmap(_are_alike, self._delicate))
+        )
+
+    def _entries_of(self, namespace: dict[Any, Any]) -> dict[Any, Any]:
         if id(namespace) not in self._entries:
             self._entries[id(namespace)] = {}
             self._versions.append(namespaces.version_of(namespace))
             self._dicts.append(namespace)
+        return self._entries[id(namespace)]
+
+    def read(self, namespace: dict[Any, Any], key: Any) -> Any:
+        """An entry, or ``ABSENT``."""
+        entries = self._entries_of(namespace)
         value = namespace.get(key, ABSENT)
-        self._entries[id(namespace)].setdefault(key, value)
+        entries.setdefault(key, value)
         return value
+
+    def contents(self, owners: list[Any]) -> list[tuple[Any, Any]]:
+        """Each key and value among their attributes, and in every container there."""
+        found: list[tuple[Any, Any]] = []
+        seen: set[int] = set()
+        self._classes += map(type, owners)
+        self._namespaces += map(vars, owners)
+        self._objects += owners
+        ahead: list[Any] = [*map(vars, owners)]
+        for container in ahead:
+            if id(container) in seen:
+                continue
+            seen.add(id(container))
+            self._remember(container)
+            for key, x in (
+                container.items() if isinstance(container, dict) else enumerate(container)
+            ):
+                if key == "config" and hasattr(x, "__dict__"):
+                    ahead.append(vars(x))
+                elif isinstance(x, dict | list | set) and module_state.bears_on_inference(str(key)):
+                    ahead.append(x)
+                else:
+                    found += enumerate(x) if type(x) is tuple else [(key, x)]
+        return found
+
+    def _remember(self, container: Any) -> None:
+        is_dict = isinstance(container, dict)
+        if not container:  # a dict's version would miss an `update`
+            self._empty.append(container)
+        elif is_dict and not isinstance(container, OrderedDict):  # whose version misses its order
+            self._entries_of(container)
+            self._wholes[id(container)] = dict(container)
+        else:
+            self._containers.append(container)
+            self._copies.append(copy.copy(container))
+            items = container.values() if is_dict else container
+            if any(isinstance(each, int | float | torch.Tensor) for each in items):
+                self._delicate.append((container, self._copies[-1]))
 
     def attribute(self, owner: Any, name: str) -> Any:
         """For one that no dict holds, such as a function's ``__code__``."""
@@ -150,14 +196,14 @@ class Watch:
         if keywords := function.__kwdefaults__ and self.attribute(function, "__kwdefaults__"):
             found += [self.read(keywords, key) for key in keywords]
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=False))
-        paths = [*_paths(code), *[("__class__",)] * ("__class__" in cells)]  # for super()
+        paths = [*bytecode.paths(code), *[("__class__",)] * ("__class__" in cells)]  # for super()
         for first, *rest in paths:
             value = self._cell(cells[first]) if first in cells else self._global(function, first)
             for name in rest:
                 if not isinstance(value, _NAMESPACES):
                     break
                 value, *_ = *self.members(value, name), ABSENT
-            found += self._with_members(value, attribute_names(code), set())
+            found += self._with_members(value, bytecode.attribute_names(code), set())
         return found
 
     def _with_members(self, value: Any, names: list[str], seen: set[int]) -> Iterator[Any]:
@@ -184,3 +230,16 @@ class Watch:
 
     def _minds(self, value: Any) -> bool:
         return not self._only_code or value is ABSENT or is_code(value)
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """Like ``==``, but that takes -0.0 for 0.0, and 1 for 1.0."""
+    if a is b:
+        return True
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _are_alike([*a.items()], [*b.items()])
+    if type(a) is not type(b) or isinstance(a, torch.Tensor):
+        return False
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_are_alike, a, b))
+    return repr(a) == repr(b) if isinstance(a, float) else bool(a == b)

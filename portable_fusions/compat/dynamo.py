@@ -31,7 +31,7 @@ from torch._dynamo import (
 )
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 
-from portable_fusions.compat import fidelity, locks
+from portable_fusions.compat import fidelity, locks, namespaces
 
 _MOST_RESTARTS = 100
 _SETTINGS = {
@@ -109,6 +109,7 @@ class Translation:
     def fits(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if eval_frame._stance.stance == "force_eager":
             return False
+        namespaces.excuse(kwargs)  # whose version a guard reads
         with _checking:
             is_alike = self._check({"function": function, "args": args, "kwargs": kwargs})
         return is_alike and not self._departed

@@ -46,12 +46,22 @@ class _Counter:
     """Reads the one count that all versions are taken from, by writing to a dict of its own."""
 
     def __init__(self) -> None:
-        self._own, self._lock = {"reads": 0}, locks.new()
+        self._own, self._lock, self._firsts = {"reads": 0}, locks.new(), 0
 
     def __call__(self) -> object:
         with self._lock:
             self._own["reads"] += 1
-            return version_of(self._own) - self._own["reads"]
+            return version_of(self._own) - self._own["reads"] - self._firsts
+
+    def excuse(self, private: dict[Any, Any]) -> None:
+        """The first look at a dict's version counts as a write, unless it is made here.
+
+        No other thread may have that dict.
+        """
+        with self._lock:
+            self._own["reads"] += 1
+            if version_of(self._own) < version_of(private):
+                self._firsts += 1
 
     def sees_other_dicts(self) -> bool:
         other = {"written": False}
@@ -64,6 +74,7 @@ class _Counter:
 # Equal for as long as no dict is written whose version has been read. From Python 3.12 on, writes
 # to other dicts leave it alone, so one look can stand for a thousand versions.
 writes: Callable[[], object] = _counter if (_counter := _Counter()).sees_other_dicts() else object
+excuse: Callable[[dict[Any, Any]], object] = _counter.excuse if sys.version_info >= (3, 12) else id
 
 
 def mutable_namespace(kind: type) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from portable_fusions.capture import watching
+from portable_fusions.capture import bytecode
 from portable_fusions.compat import module_state, namespaces
 from portable_fusions.compiler.group_norms import NAME as GROUP_NORM
 from portable_fusions.compiler.reductions import BY_NAME as REDUCTIONS
@@ -57,7 +57,7 @@ def has_code(module: Module) -> bool:
     if not _is_torchs(module) or module_state.children(module):
         return True
     code = getattr(type(module).forward, "__code__", None)
-    called = watching.attribute_names(code) if code else []
+    called = bytecode.attribute_names(code) if code else []
     return any(
         each.endswith(name) for name in called for each in (*REDUCTIONS, GROUP_NORM) if "_" in name
     )
@@ -66,7 +66,7 @@ def has_code(module: Module) -> bool:
 def has_one_op(module: Module) -> bool:
     """Whether it only calls torch's own layers, and just once one that is no linear layer."""
     code, children = getattr(type(module).forward, "__code__", None), module_state.children(module)
-    steps = watching.instructions(code) if code else (("", ""),)
+    steps = bytecode.instructions(code) if code else (("", ""),)
     called = [children.get(name) for step, name in steps if step in ("LOAD_ATTR", "LOAD_METHOD")]
     are_layers = all(x is not None and _is_torchs(x) and not any(x.children()) for x in called)
     is_straight = all(step.startswith(_PASSING) and step != "LOAD_GLOBAL" for step, _ in steps)

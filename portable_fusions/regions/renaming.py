@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, ModuleDict, ParameterDict
 
-from portable_fusions.capture.state import State
+from portable_fusions.capture.watching import Watch
 from portable_fusions.compat import module_state
 from portable_fusions.compat.frames import NEUTRAL
 
@@ -52,11 +52,12 @@ class _Twin:
         self._made.clear()
         self._kind, self._shell = type(module), _Shell()
         self._shell.__dict__ = vars(module)
-        self._state = State([self._shell, *modules[1:]])
+        self._watch = Watch()
+        self._watch.contents([self._shell, *modules[1:]])
 
     def stands_for(self, module: Module) -> bool:
         is_same = type(module) is self._kind and vars(module) is vars(self._shell)
-        return is_same and self._state.holds()
+        return is_same and self._watch.holds()
 
     def _renamed(self, value: Any) -> Any:
         if type(value) is str:

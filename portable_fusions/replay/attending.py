@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portable_fusions.capture import watching
+from portable_fusions.capture import bytecode
 from portable_fusions.compat import module_state
 from portable_fusions.replay import steps
 
@@ -53,7 +53,7 @@ def overheard(module: torch.nn.Module, listen: Callable[..., Any]) -> Any:
     """
     own = type(module).forward
     code = getattr(inspect.unwrap(own), "__code__", None)
-    if code and _REGISTRY in watching.global_names(code):
+    if code and _REGISTRY in bytecode.global_names(code):
         forward = functools.partial(_rebuilt(own, listen), module)
         return steps.twin(module, forward=forward)
     children = module_state.children(module)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from portable_fusions.capture import watching
+from portable_fusions.capture import bytecode, watching
 from portable_fusions.compat import namespaces
 
 # Their code is taken to compute and no more. Any other could have an effect, or keep a tensor.
@@ -50,7 +50,7 @@ class Code(watching.Watch):
                 is_followed = namespaces.module_of(each).startswith(_FOLLOWED)
                 if is_followed and isinstance(each, types.FunctionType) and each not in seen:
                     seen.add(each)
-                    names = [n for n in watching.attribute_names(each.__code__) if n not in seen]
+                    names = [n for n in bytecode.attribute_names(each.__code__) if n not in seen]
                     seen.update(names)
                     ahead += *self.named_by(each), *self._methods(kinds, names)
         return None

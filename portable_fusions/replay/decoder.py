@@ -23,8 +23,8 @@ from portable_fusions.replay import caches, pools, steps
 from portable_fusions.replay.budget import tick
 from portable_fusions.replay.capture import Capture, Observed, observe
 from portable_fusions.replay.epochs import Entry, Epoch
+from portable_fusions.replay.layers import is_hooked, name_of_layers
 from portable_fusions.replay.steps import Inputs, Step
-from portable_fusions.replay.watch import is_hooked, name_of_layers
 from portable_fusions.runtime import ledger, modes, obstacles
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.spec import Decision, Unsupported
@@ -61,6 +61,7 @@ class Decoder(Root):
         super().__init__(name)
         self.outcome = Outcome(Counter([_REPLAY]))
         self.epoch: Epoch | None = None
+        self.is_decoding = False  # in its latest call
         self.costs: dict[int, Cost] = {}  # the latest for each batch size
 
     def summary(self) -> Outcome | None:
@@ -77,16 +78,19 @@ class DecoderForward(RootForward):
 
     def compute(self, module: torch.nn.Module, group: Decoder, args: Any, kwargs: Any) -> Any:
         budget: Any = group.replays
-        epoch = group.epoch
-        has_changed = epoch is not None and not epoch.watch.holds(module)
+        epoch, tokens = group.epoch, _tokens(args, kwargs)
+        follows_step, group.is_decoding = group.is_decoding, tokens is not None
+        if epoch and tokens is None:  # `generate` may change a setting for the prompt alone
+            has_changed = epoch.layers.has_lost_weights(module)
+        else:
+            has_changed = epoch is not None and not epoch.layers.holds(module)
         if has_changed or (epoch and epoch.budget is not budget):
             epoch = group.epoch = None  # which lets go of replaced weights
-        tokens = _tokens(args, kwargs)
         if tokens is not None and budget:
             if (reason := _obstacle(module, tokens, kwargs)) is None:
                 epoch = group.epoch = epoch or Epoch(module, budget)
                 # Layers that change at every step would otherwise be captured at every step.
-                if not (epoch.refusal or has_changed):
+                if not (epoch.refusal or (has_changed and follows_step)):
                     return _run_deferred(module, group, epoch, args, kwargs)
                 reason = epoch.refusal or "its layers have just changed"
             _count(Decision(None, reason))
@@ -130,15 +134,15 @@ def _run_deferred(
     module: torch.nn.Module, group: Decoder, epoch: Epoch, args: Any, kwargs: Any
 ) -> Any:
     """The decoder's own code, on a shallow copy whose layers all run when the last is called."""
-    step = Step(epoch.watch.layers, functools.partial(_finish, group, epoch))
+    step = Step(epoch.layers.modules, functools.partial(_finish, group, epoch))
     others = {
         name: steps.Once(child)
         for name, child in module_state.children(module).items()
-        if name != epoch.watch.name and child is not None and _may_have_effects(child)
+        if name != epoch.layers.name and child is not None and _may_have_effects(child)
     }
     rewind = steps.rewinder(args, kwargs)
     try:
-        result = _run_on_twin(module, {**others, epoch.watch.name: step.stand_ins()}, args, kwargs)
+        result = _run_on_twin(module, {**others, epoch.layers.name: step.stand_ins()}, args, kwargs)
         if step.is_direct:
             _count(Decision(None, "its layers are given no cache"))
         if step.has_started or not step.calls:
@@ -178,7 +182,7 @@ def _finish(group: Decoder, epoch: Epoch, step: Step) -> Any:
         return _uncaptured(step, "it was called in the middle of another replay")
     if entry and known:
         attend = known.gaps.attention_functions()
-        if name := next(filter(None, map(epoch.watch.code.stranger_in, attend.values())), None):
+        if name := next(filter(None, map(epoch.layers.watch.stranger_in, attend.values())), None):
             return _uncaptured(step, f"its attention runs {name}, which might keep a buffer")
         with pool.turn():
             is_held = entry.capture is known
@@ -210,13 +214,13 @@ def _uncaptured(step: Step, reason: str) -> Any:
 
 
 def _place(inputs: Inputs, epoch: Epoch) -> Device:
-    stores = caches.stores_of(inputs.cache, epoch.watch.code)
+    stores = caches.stores_of(inputs.cache, epoch.layers.watch)
     if stores and not stores[0].get_seq_length():
         raise Unsupported("its cache is empty")
-    if {tensor.device for tensor in inputs.copied} != epoch.watch.devices:
+    if {tensor.device for tensor in inputs.copied} != epoch.layers.devices:
         raise Unsupported("its input is not on the device of its layers")
     kept = (each for part in stores for each in vars(part).values())  # such as a trained prefix
-    if reason := needs_gradients(epoch.watch.layers[0], itertools.chain(inputs.copied, kept)):
+    if reason := needs_gradients(epoch.layers.modules[0], itertools.chain(inputs.copied, kept)):
         raise Unsupported(reason)
     return device.of(inputs.copied[0].device)
 
@@ -227,7 +231,7 @@ def _capture(
     where, reads = entry.where, caches.Reads(before.kind)
     start, free = time.perf_counter(), where.free_memory()
     try:
-        cache = caches.StandIn(before, reads, epoch.watch.code, where.handle)
+        cache = caches.StandIn(before, reads, epoch.layers.watch, where.handle)
         with contextlib.closing(cache):
             made = pools.twice(where, Capture, pools.pool_of(where), seen, cache)
         epoch.budget.grant(entry, made.size)

@@ -12,7 +12,7 @@ from portable_fusions.device import Device, is_out_of_memory
 from portable_fusions.replay import caches, pools
 from portable_fusions.replay.budget import Budget, Held
 from portable_fusions.replay.capture import Capture
-from portable_fusions.replay.watch import Snapshot
+from portable_fusions.replay.layers import Layers
 from portable_fusions.spec import Unsupported
 
 MOST_CAPTURES = 16
@@ -41,8 +41,8 @@ class Epoch:
     """What is known while the layers stay as they are."""
 
     def __init__(self, decoder: torch.nn.Module, budget: Budget) -> None:
-        self.watch, self.budget = Snapshot(decoder), budget
-        self.refusal = self.watch.refusal
+        self.layers, self.budget = Layers(decoder), budget
+        self.refusal = self.layers.refusal
         self.entries: dict[Hashable, list[Entry]] = {}
         self._steps_left = 0  # before memory is asked for again
 

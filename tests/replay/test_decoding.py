@@ -110,8 +110,10 @@ def test_a_replaced_weight_is_freed_without_a_collection(build, request):
     projection = twins.model.model.layers[0].self_attn.q_proj
     held = weakref.ref(projection.weight)
     projection.weight = torch.nn.Parameter(projection.weight.detach().clone())
-    assert twins.check(steps=1) == {CAPTURED: 1}
+    with torch.no_grad():
+        twins.model(torch.tensor([[1, 2]], device=twins.device))
     assert held() is None
+    assert twins.check(steps=1) == {CAPTURED: 1}
 
 
 @pytest.mark.gpu

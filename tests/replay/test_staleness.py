@@ -66,6 +66,22 @@ def test_a_write_counts_only_if_it_changes_something(has_versions, build, monkey
     assert twins.check(steps=1) == {CAPTURED: 1}
 
 
+def test_a_setting_for_the_prompt_alone_costs_no_capture(warm):
+    """As when ``generate`` gives the experts another implementation while it decodes."""
+
+    def choose(module, args):
+        module.config.kernels = "for one token" if args[0].shape[1] == 1 else "for a prompt"
+
+    warm.change(lambda model: model.model.register_forward_pre_hook(choose))
+    warm.check(steps=2)
+    assert warm.check(steps=2) == {REPLAYED: 2}
+
+
+def test_an_empty_dict_that_is_filled_in_one_go_is_noticed(warm):
+    warm.change(lambda model: projection(model)._buffers.update({"added": None}))
+    assert warm.check(steps=2) == ANEW
+
+
 def test_a_hook_in_a_table_that_was_replaced_by_an_equal_one_runs(warm):
     warm.change(lambda model: setattr(projection(model), "_forward_hooks", OrderedDict()))
     assert warm.check(steps=1) == {REPLAYED: 1}

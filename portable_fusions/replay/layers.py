@@ -1,13 +1,14 @@
-"""Notices any change to a decoder's layers, since a replay runs none of their code."""
+"""A decoder's layers as its captures know them: what is watched, and what rules a capture out."""
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 
 from portable_fusions import compat
-from portable_fusions.capture.state import State
+from portable_fusions.capture.watching import is_code
 from portable_fusions.compat import module_state, namespaces
 from portable_fusions.regions.forwards import Forward, has_own_forward
 from portable_fusions.replay.code import Code
@@ -29,47 +30,60 @@ def name_of_layers(decoder: torch.nn.Module) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-class Snapshot:
-    """A record of the layers as they are. ``refusal`` is why they cannot be captured like this."""
+class Layers:
+    """As they are now. ``refusal`` is why they cannot be captured like this."""
 
     def __init__(self, decoder: Any) -> None:
         self.name = str(name_of_layers(decoder))
         self._root, self._era = getattr(decoder, self.name, torch.nn.ModuleList()), obstacles.era
-        self.layers: list[torch.nn.Module] = list(self._root)
+        self.modules: list[torch.nn.Module] = list(self._root)
         modules = list(self._root.modules())
         reach = Code(map(type, modules))
         reach.stranger_in_calls(())
         modules += reach.modules  # such as a function that the `kernels` package has wrapped
-        self.code, self._state = Code(map(type, modules)), State([decoder.config, *modules])
-        tensors = self._state.tensors()
+        self.watch = Code(map(type, modules))
+        contents = self.watch.contents([decoder.config, *modules])
+        tensors = [value for _, value in contents if isinstance(value, torch.Tensor)]
+        self._registered = _registered(self._root)
         self.devices = {tensor.device for tensor in tensors}
-        self.refusal = _objection(modules, {*self._root.modules()}, tensors) or self._stranger(
-            decoder
-        )
+        objection = _objection(modules, {*self._root.modules()}, tensors)
+        self.refusal = objection or self._stranger(type(decoder), contents)
         self._weights = None if self.refusal else _Weights(tensors)
 
-    def _stranger(self, decoder: Any) -> str | None:
-        own = self.code.members(type(decoder), "forward")[0]
-        name = self.code.stranger_in_calls(self._state.callables)
-        name = name or self.code.stranger_in(own, type(decoder))
+    def _stranger(self, kind: type, contents: list[tuple[Any, Any]]) -> str | None:
+        # Such as an activation. Hooks are looked at apart.
+        held = [x for key, x in contents if is_code(x) and type(key) is str and key != "forward"]
+        own = self.watch.members(kind, "forward")[0]
+        name = self.watch.stranger_in_calls(held) or self.watch.stranger_in(own, kind)
         return name and f"the code of {name} is not torch's, transformers' or peft's"
 
     def holds(self, decoder: Any) -> bool:
         is_same = getattr(decoder, self.name, None) is self._root and obstacles.era is self._era
-        if not (is_same and self._state.holds() and self.code.holds()):
-            return False
-        return self._weights is None or self._weights.hold(self._state.tensors())
+        return is_same and self.watch.holds() and (self._weights is None or self._weights.hold())
+
+    def has_lost_weights(self, decoder: Any) -> bool:
+        """Whether the decoder has moved or replaced any, so that no capture will serve again."""
+        if self._weights and not self._weights.hold():
+            return True
+        root = getattr(decoder, self.name, torch.nn.ModuleList())
+        now = self._registered if root is self._root and self.watch.holds() else _registered(root)
+        return len(now) != len(self._registered) or any(map(operator.is_not, now, self._registered))
+
+
+def _registered(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
 
 
 class _Weights:
     """Where tensors lie and how. Their values are read by each replay."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._addresses = [*map(_address, tensors)]
+        self._tensors, self._addresses = tensors, [*map(_address, tensors)]
         self._layouts = layouts(tensors)
         self._are_alike = compat.likeness(*tensors)
 
-    def hold(self, tensors: list[torch.Tensor]) -> bool:
+    def hold(self) -> bool:
+        tensors = self._tensors
         if [*map(_address, tensors)] != self._addresses:
             return False
         if not self._are_alike(*tensors):  # which is quick, but minds inference mode too
