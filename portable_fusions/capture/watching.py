@@ -29,7 +29,6 @@ MODULE_PROTOCOL = (
     "__getattribute__",
 )
 _NAMESPACES = types.ModuleType, type, types.FunctionType
-_SCALARS = str, int, float
 
 
 def is_code(value: Any) -> bool:
@@ -95,9 +94,9 @@ class Watch:
                 return False
             if whole and not _are_alike(now, whole):
                 return False
-            if all(now[key] is was or type(was) in _SCALARS for key, was in whole.items()):
+            if all(now[key] is was for key, was in whole.items()):
                 self._versions[place] = version
-            else:  # an equal container in place of a watched one can change with no write here
+            else:  # an equal object in place of a watched one can change, or go, unnoticed
                 writes = None
         self._writes = writes
         return True
@@ -141,9 +140,7 @@ class Watch:
             for key, x in (
                 container.items() if isinstance(container, dict) else enumerate(container)
             ):
-                if key == "config" and hasattr(x, "__dict__"):
-                    ahead.append(vars(x))
-                elif isinstance(x, dict | list | set) and module_state.bears_on_inference(str(key)):
+                if isinstance(x, dict | list | set) and module_state.bears_on_inference(str(key)):
                     ahead.append(x)
                 else:
                     found += enumerate(x) if type(x) is tuple else [(key, x)]

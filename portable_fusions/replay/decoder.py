@@ -80,10 +80,9 @@ class DecoderForward(RootForward):
         budget: Any = group.replays
         epoch, tokens = group.epoch, _tokens(args, kwargs)
         follows_step, group.is_decoding = group.is_decoding, tokens is not None
-        if epoch and tokens is None:  # `generate` may change a setting for the prompt alone
-            has_changed = epoch.layers.has_lost_weights(module)
-        else:
-            has_changed = epoch is not None and not epoch.layers.holds(module)
+        has_changed = epoch is not None and not epoch.layers.holds(module)
+        if epoch and tokens is not None:  # `generate` may configure it otherwise for the prompt
+            has_changed = has_changed or not epoch.layers.is_configured_alike()
         if has_changed or (epoch and epoch.budget is not budget):
             epoch = group.epoch = None  # which lets go of replaced weights
         if tokens is not None and budget:

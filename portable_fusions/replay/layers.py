@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
 
 from portable_fusions import compat
-from portable_fusions.capture.watching import is_code
+from portable_fusions.capture.watching import Watch, is_code
 from portable_fusions.compat import module_state, namespaces
 from portable_fusions.regions.forwards import Forward, has_own_forward
 from portable_fusions.replay.code import Code
@@ -42,9 +41,13 @@ class Layers:
         reach.stranger_in_calls(())
         modules += reach.modules  # such as a function that the `kernels` package has wrapped
         self.watch = Code(map(type, modules))
-        contents = self.watch.contents([decoder.config, *modules])
+        contents = self.watch.contents(modules)
+        configs = [x for key, x in contents if key == "config" and hasattr(x, "__dict__")]
+        self._settings = Watch()
+        contents += self._settings.contents(
+            [*{id(x): x for x in (decoder.config, *configs)}.values()]
+        )
         tensors = [value for _, value in contents if isinstance(value, torch.Tensor)]
-        self._registered = _registered(self._root)
         self.devices = {tensor.device for tensor in tensors}
         objection = _objection(modules, {*self._root.modules()}, tensors)
         self.refusal = objection or self._stranger(type(decoder), contents)
@@ -58,20 +61,12 @@ class Layers:
         return name and f"the code of {name} is not torch's, transformers' or peft's"
 
     def holds(self, decoder: Any) -> bool:
+        """But for their configuration."""
         is_same = getattr(decoder, self.name, None) is self._root and obstacles.era is self._era
         return is_same and self.watch.holds() and (self._weights is None or self._weights.hold())
 
-    def has_lost_weights(self, decoder: Any) -> bool:
-        """Whether the decoder has moved or replaced any, so that no capture will serve again."""
-        if self._weights and not self._weights.hold():
-            return True
-        root = getattr(decoder, self.name, torch.nn.ModuleList())
-        now = self._registered if root is self._root and self.watch.holds() else _registered(root)
-        return len(now) != len(self._registered) or any(map(operator.is_not, now, self._registered))
-
-
-def _registered(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [*module.parameters(), *module.buffers()]
+    def is_configured_alike(self) -> bool:
+        return self._settings.holds()
 
 
 class _Weights:

@@ -14,6 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import portable_fusions as pf
+from portable_fusions.capture.watching import Watch
 from portable_fusions.compat import namespaces
 from tests.support.checks import thorough
 from tests.support.twins import CAPTURED, REPLAYED
@@ -64,6 +65,19 @@ def test_a_write_counts_only_if_it_changes_something(has_versions, build, monkey
     assert twins.check(steps=1) == {REPLAYED: 1}
     twins.change(set_eps)
     assert twins.check(steps=1) == {CAPTURED: 1}
+
+
+def test_an_equal_number_in_place_of_a_watched_one_hides_no_later_change(monkeypatch):
+    """Without dict versions it goes by addresses, and a third number may get the second's."""
+    monkeypatch.setattr(namespaces, "version_of", namespaces._version_by_contents)
+    monkeypatch.setattr(namespaces, "writes", object)
+    module, watch = torch.nn.Dropout(0.25), Watch()
+    watch.contents([module])
+    module.p *= 1.0
+    assert watch.holds()
+    module.p *= 1.5
+    module.p *= 1.5
+    assert not watch.holds()
 
 
 def test_a_setting_for_the_prompt_alone_costs_no_capture(warm):
