@@ -29,8 +29,8 @@ from portable_fusions.verify import bits
 
 # Inductor does not finish these within the limit.
 BEYOND_INDUCTOR = "qwen3.5-9b", "granite4-h-micro", "vae-wan"
-FIRST_CALL_SECONDS = 120
-_SETTLING = 18  # more calls with graphs. A timing among them decides whether blocks are joined
+# With graphs, a timing of the 8th or the 16th call decides whether blocks are joined.
+_FIRST_CALLS, _SETTLING = {"graphs": 9}, 14
 _CONVOLUTIONAL = re.compile("Res(net|idual)Block")
 _ALL = ZOO | DECODING
 
@@ -94,7 +94,7 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
         chosen = getattr(torch, dtype or "bfloat16")
         return _ALL[name](Builder(str(where), chosen, tiny=options.tiny, original=original))
 
-    eager, run = build()
+    (eager, run), is_brief = build(), name not in DECODING
     runs, expected = {"eager": run}, run()
     found: dict[str, Any] = {"eager": {"finite": bool(expected.isfinite().all())}}
     for label in options.contenders:
@@ -102,22 +102,22 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
             continue
         model, run = build(eager)
         where.release_cached_memory()
-        signal.alarm(FIRST_CALL_SECONDS)
+        signal.alarm(options.limit)
         try:
             CONTENDERS[label](model)
-            differing = max(bits.count_differences(run(), expected) for _ in range(5))
+            calls = range(_FIRST_CALLS.get(label, 5) if is_brief else 3)
+            differing = max(bits.count_differences(run(), expected) for _ in calls)
             runs[label], found[label] = run, {"differing_share": differing / expected.numel()}
         except (Exception, KeyboardInterrupt) as error:
             print(f"{name}, {label}: {error!r:.300}", file=sys.stderr)
         signal.alarm(0)
         where.release_cached_memory()
     wait()
-    for _ in range(_SETTLING * ("graphs" in runs and name not in DECODING)):
+    for _ in range(_SETTLING * ("graphs" in runs and is_brief)):
         timing.wall_seconds(where, runs["graphs"])
     if "graphs" in runs:
         last = bits.count_differences(runs["graphs"](), expected) / expected.numel()
         found["graphs"]["differing_share"] = max(last, found["graphs"]["differing_share"])
-    is_brief = name not in DECODING
     control = {"control": runs["eager"]} if is_brief else {}  # which shows the wall clock's noise
     timed = runs | control
     rounds = [{label: wall_ms(where, run) for label, run in timed.items()} for _ in range(3)]
@@ -188,6 +188,7 @@ def main() -> None:
         "--contenders", nargs="+", choices=CONTENDERS, default=["patched", "inductor"]
     )
     parser.add_argument("--at-once", type=int, default=12, help="models on the GPU together (12)")
+    parser.add_argument("--limit", type=int, default=300, help="seconds for first calls (300)")
     parser.add_argument("--device", help="the first GPU by default")
     parser.add_argument(
         "--tiny", action="store_true", help="at a size for a CPU, to try the script"

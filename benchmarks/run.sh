@@ -1,7 +1,6 @@
 #!/bin/sh
-# Measures all that the tables of docs/performance.md show, and replay on more models, into
-# a folder of JSON records.
-# Run it from the repository's root.
+# Measures all that the tables of docs/performance.md show, into a folder of JSON records.
+# Run it from the repository's root. With less memory than an H200 has, lower each --at-once.
 set -eu
 records=${1:-$(dirname "$0")/records}
 
@@ -18,15 +17,14 @@ census() {
     python -m benchmarks.census "$records/$name.json" --commit "$(git rev-parse --short HEAD)" "$@"
 }
 
-census census --at-once 16
-census graphs --contenders patched graphs reduce-overhead \
+census census --at-once 16 --contenders patched inductor graphs
+census graphs --limit 600 --contenders graphs reduce-overhead \
     --models sd15-unet sdxl-unet t5-xxl clip-l-text bert-sentence flux2-klein-4b-512
-census census-graphs --at-once 16 --contenders patched graphs
-census decoding --contenders graphs --at-once 1 --models qwen3-30b-a3b-decoding gpt-oss-20b-decoding \
+census decoding --contenders graphs --models qwen3-30b-a3b-decoding gpt-oss-20b-decoding \
     qwen3-vl-8b-decoding qwen3.5-9b-decoding whisper-large-v3-decoding whisper-large-v3-turbo-decoding
+python -m benchmarks.first_calls "$records/first-calls.json" --at-once 3
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
-# Not first, so that no contender's cold call also pays for the first use of its Python files.
-record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile --cold
+record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile
 record flux2-klein-4b-lora compare flux2-klein-4b --lora 16
 record flux2-klein-4b-pipeline compare flux2-klein-4b --prompt lighthouse
 for name in rocm xpu; do
@@ -36,7 +34,7 @@ for name in rocm xpu; do
     )
 done
 record llama3-8b-prefill compare llama3-8b --batches 1 --tokens-in 4096 --tokens-out 1 --rounds 8
-for model in llama3-8b qwen3-0.6b qwen2-0.5b; do
+for model in llama3-8b qwen3-0.6b; do
     record "$model" compare "$model" --batches 1 --rounds 2
 done
 record llama3-8b-batch compare llama3-8b --batches 8 --rounds 1 --no-cudnn

@@ -1,4 +1,4 @@
-"""Models of the zoo at their full depth, each generating from a short prompt at a batch of one."""
+"""Models of the zoo at full depth, each generating from a short prompt at a batch of one."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from benchmarks.zoo.building import ZOO, Builder, Built, Make
 from portable_fusions.cli.workloads.generation import NOT_CUDNN
 
 _DEPTHS = {
-    "qwen3-30b-a3b": 48,
+    "qwen3-30b-a3b": 32,  # of 48, so that all these fit on an H200 together
     "gpt-oss-20b": 24,
     "qwen3-vl-8b": 36,
     "qwen3.5-9b": 32,
