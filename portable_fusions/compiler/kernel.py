@@ -19,7 +19,7 @@ _HELPERS = {
         "entry_point in_tile larger looked_up rounded rows rsqrt seek smaller unravel vectors"
     ),
     "portable_fusions.kernels.groups": "merge_threads run_threads store_factors",
-    "portable_fusions.kernels.sums": "greater greatest step_of sum_of_squares total_of",
+    "portable_fusions.kernels.sums": "by_thread greater greatest step_of sum_of_squares total_of",
     "portable_fusions.kernels.tiles": "halves interleaved pairs span spread",
     "portable_fusions.kernels.welford": "hardware_reciprocal moments",
 }

@@ -256,6 +256,8 @@ class RowWriter(Writer):
     def _sum(self, node: Node) -> str:
         use, order = node.detail, node.detail.order
         threads, across, paired, vector = order.tree
+        in_turn = vector == 1 and order.width > 4 * threads  # or one accumulator does as well
+        vector = 4 if in_turn else vector
         length = threads * vector
         sums = self.let("sums", f"tl.zeros((BLOCK, {length}), tl.float32)")
 
@@ -278,6 +280,7 @@ class RowWriter(Writer):
             row = self.let("row", self._row(node, Tile(0, _padded(order.width))))
             for step in range(-(-order.width // length)):
                 add(f"step_of({row}, {step}, {length})")
+        sums = f"by_thread({sums})" if in_turn else sums
         return self._alone(f"total_of({sums}, {across}, {paired}, {vector})", _is_read_twice(node))
 
     def _maximum(self, node: Node) -> str:

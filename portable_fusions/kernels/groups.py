@@ -107,7 +107,7 @@ def _merged(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 @triton.jit
 def _folded(state: tl.tuple) -> tl.tuple:
     """Each row's columns as one, by halves."""
-    for _ in tl.static_range(6):
+    for _ in tl.static_range(7):
         if state[0].shape[1] > 1:
             lower: tl.tuple = ()
             upper: tl.tuple = ()

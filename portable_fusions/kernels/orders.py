@@ -80,6 +80,7 @@ def group_orders(
 class Tree(NamedTuple):
     """One sum. ``threads`` stride over a row, ``vector`` elements at a time.
 
+    A thread has an accumulator for each of those, or else four that take single elements in turn.
     Each ``across`` of them add upper half to lower until ``paired`` are left, and those add
     neighbours. What is left of each ``across`` is halved in turn.
     """

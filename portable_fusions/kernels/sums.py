@@ -26,7 +26,7 @@ def folded(totals: tl.tensor, ACROSS: tl.constexpr, PAIRED: tl.constexpr) -> tl.
             totals = tl.sum(tl.reshape(totals, (ROWS, GROUPS, 2, USED >> level + 1)), 2)
         elif USED >> level > 1:
             totals = tl.sum(tl.reshape(totals, (ROWS, GROUPS, USED >> level + 1, 2)), 3)
-    for level in tl.static_range(5):
+    for level in tl.static_range(7):
         if GROUPS >> level > 1:
             totals = tl.sum(tl.reshape(totals, (ROWS, 2, GROUPS >> level + 1)), 1)
     return tl.reshape(totals, (ROWS, 1))
@@ -38,6 +38,14 @@ def step_of(tile: tl.tensor, STEP: tl.constexpr, COLUMNS: tl.constexpr) -> tl.te
     STEPS: tl.constexpr = tile.shape[1] // COLUMNS
     runs = tl.reshape(tile, (tile.shape[0], STEPS, COLUMNS))
     return tl.sum(tl.where(tl.arange(0, STEPS)[None, :, None] == STEP, runs, 0.0), 1)
+
+
+@triton.jit
+def by_thread(accumulators: tl.tensor) -> tl.tensor:
+    """From all threads' first accumulator, then their second and so on, to each one's four."""
+    ROWS: tl.constexpr = accumulators.shape[0]
+    slots = tl.reshape(accumulators, (ROWS, 4, accumulators.shape[1] // 4))
+    return tl.reshape(tl.permute(slots, (0, 2, 1)), accumulators.shape)
 
 
 @triton.jit

@@ -115,7 +115,7 @@ def moments(
                 mean, m2, count, zero, LANES >> level + 1,
                 EQUAL * ((WAVE - 1 << level) // LANES + 1), HARDWARE, False,
             )
-    for level in tl.static_range(5):
+    for level in tl.static_range(7):
         if THREADS >> level > LANES:
             mean, m2, count = fold(
                 mean, m2, count, zero, THREADS >> level + 1,

@@ -21,7 +21,7 @@ Join = Callable[[Tensor, Tensor], Tensor]
 
 _THREADS = 128, 512, 256, 32, 64, 1024, 16, 8, 4, 2, 1
 _LANES = 32, 64, 16, 8
-_MOST_STEPS, _MOST_WAVES = 1024, 32
+_MOST_STEPS, _MOST_WAVES = 1024, 128
 _EITHER = False, True
 
 
@@ -100,9 +100,10 @@ def group_norms(longest: int) -> Iterator[GroupOrder]:
 def sums(rows: Tensor, *, of_squares: bool) -> Callable[[Tree], Tensor]:
     @functools.cache
     def of_threads(threads: int, vector: int) -> Tensor:
-        totals, is_rounded = rows.new_zeros(len(rows), threads, vector), vector == 1
-        for x in _steps(rows, threads, vector):
-            totals = _add_product(x, x, totals, is_rounded=is_rounded) if of_squares else totals + x
+        steps = _steps(rows, threads, vector) if vector > 1 else _steps(rows, 4, threads).mT
+        totals = torch.zeros_like(steps[0])
+        for x in steps:
+            totals = _fma(x, x, totals) if of_squares else totals + x
         return functools.reduce(torch.add, totals.unbind(-1))
 
     return lambda tree: _folded(of_threads(tree.threads, tree.vector), tree.folds)

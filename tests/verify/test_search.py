@@ -120,7 +120,7 @@ class Drawn:
 def drawn(seed):
     draw = random.Random(seed)
     lanes = draw.choice([8, 16, 32, 64])
-    threads = draw.choice([n for n in (32, 64, 128, 256, 512, 1024) if lanes <= n <= 32 * lanes])
+    threads = draw.choice([n for n in (32, 64, 128, 256, 512, 1024) if lanes <= n])
     reciprocal = draw.choice([np.reciprocal, simulation.hardware_reciprocal])
     paired = draw.choice([1, 4, lanes])
     return Drawn(
@@ -144,6 +144,15 @@ VENDORS = [
 def test_each_vendors_order(model, name, eager_is, randn):
     eager_is(model)
     assert_in_a_kernel(name, randn(6, 1160))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("shape", [(64, 128), (7, 3072)], ids=str)
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_intels_order_in_smaller_sub_groups(lanes, shape, name, eager_is, randn):
+    eager_is(Xpu(lanes=lanes))
+    assert_in_a_kernel(name, randn(*shape))
 
 
 @pytest.mark.parametrize("seed", [*range(4), *thorough(*range(4, 200))])
