@@ -22,7 +22,14 @@ from portable_fusions.capture.tracing import TraceError, Tracer, fall_back
 from portable_fusions.compat import module_state, namespaces
 from portable_fusions.compat.frames import READS_A_NAME, Cursor, Place
 from portable_fusions.regions import finding, paying, renaming, slots
-from portable_fusions.regions.forwards import Forward, Group, forward_of, hook_of, needs_gradients
+from portable_fusions.regions.forwards import (
+    Forward,
+    Group,
+    all_patched,
+    forward_of,
+    hook_of,
+    needs_gradients,
+)
 from portable_fusions.runtime import ledger, obstacles
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.spec import Unsupported
@@ -335,9 +342,19 @@ class RegionForward(Forward):
 
     def run(self, module: Module, group: Regions, args: Any, kwargs: Any) -> Any:
         function, values = type(module).forward, (*args, *kwargs.values())
-        if reason := obstacles.present() or needs_gradients(module, values):
+        if reason := obstacles.present():
             return group.fall_back(reason, function, (module, *args), kwargs)
+        if reason := needs_gradients(module, values):
+            is_first = not group.left
+            result = group.fall_back(reason, function, (module, *args), kwargs)
+            for other, forward in all_patched() if is_first and group.left else ():
+                if isinstance(forward, RegionForward):
+                    forward.hear_of_gradients(other, module)
+            return result
         return group.region(function)(module, *args, **kwargs)
+
+    def hear_of_gradients(self, module: Module, part: Module) -> None:
+        """That part, of this or of any other module, has run eager for their sake."""
 
 
 class EagerForward(Forward):

@@ -7,9 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn import Sequential
+
 from portable_fusions import costs
 from portable_fusions.regions import finding, reasons, roots
-from portable_fusions.regions.forwards import Group, groups_in, patched_modules
+from portable_fusions.regions.forwards import Group, forward_of, groups_in, patched_modules
 from portable_fusions.regions.pieces import Regions
 from portable_fusions.runtime.ledger import Outcome
 
@@ -37,6 +39,8 @@ class Report:
         lines += [_WAITS] * data["waits_for_host"]
         lines += ["Largest left to eager:"] * bool(data["left"])
         lines += [f"  {x['share']:>6.1%} {x['what']}: {x['reason']}" for x in data["left"]]
+        if owners := ", ".join(data["uncounted"]):
+            lines.append(f"Not counted: the code around the blocks, in {owners}")
         lines.append(f"{data['fused']} fused calls, {data['eager']} eager")
         for call in data["calls"]:
             how = f"fused by {call['kernel']}" if call["kernel"] else "eager"
@@ -72,7 +76,7 @@ def report(model: Any = None) -> Report:
             "code": None,
             "waits_for_host": False,
         }
-        lists: dict[str, Any] = {"components": [], "left": [], "blocks": []}
+        lists: dict[str, Any] = {"components": [], "left": [], "uncounted": [], "blocks": []}
         return Report({**_counts([costs.process]), **nothing, **lists})
     components = finding.components_of(model)
     groups = {name: groups_in(each) for name, each in components.items()}
@@ -80,16 +84,25 @@ def report(model: Any = None) -> Report:
     outcomes = {group: group.summary() for group in every}
     work = {name: _work(each, outcomes) for name, each in groups.items()}
     whole = _work(every, outcomes)
+    structures = {name: finding.Structure(each) for name, each in components.items()}
+    unpatched = {name: _unpatched(each) for name, each in structures.items()}
+    owners = (x for name, each in structures.items() if groups[name] for x in each.owners())
+    of_patched = [x for name, each in unpatched.items() if groups[name] for x in each]
     return Report(
         {
             **_counts([part.account for group in every for part in group.with_parts()]),
-            **_verdict(every, whole),
-            "components": [{"name": n, **_verdict(groups[n], work[n])} for n in components],
+            **_verdict(every, whole, of_patched),
+            "components": [
+                {"name": n, **_verdict(groups[n], work[n], unpatched[n])} for n in components
+            ],
             "waits_for_host": any(
                 isinstance(x, roots.Root) and not x.replays and x.pace.waits_for_host()
                 for x in every
             ),
             "left": _left(whole),
+            "uncounted": [
+                *dict.fromkeys(type(x).__name__ for x in owners if type(x) is not Sequential)
+            ],
             "blocks": _blocks(model, outcomes),
         }
     )
@@ -123,7 +136,13 @@ def _work(groups: list[Group], outcomes: dict[Group, Outcome | None]) -> Work:
     return sum([*traced, *(each.left.copy() for each in parts)], Counter())
 
 
-def _verdict(groups: list[Group], work: Work) -> dict[str, Any]:
+def _unpatched(structure: finding.Structure) -> list[str]:
+    """The classes of the regions that no stand-in counts. One that is inside another is a step."""
+    regions = ((each, forward_of(each)) for each in structure.regions())
+    return [type(x).__name__ for x, its in regions if its is None or type(its.group) is Group]
+
+
+def _verdict(groups: list[Group], work: Work, unpatched: list[str]) -> dict[str, Any]:
     parts = [each for group in groups for each in group.with_parts()]
     fused = sum(size for (_, reason), size in work.items() if reason is None)
     kernels = [kernel for each in parts for _, kernel, *_ in [*each.account.calls]]
@@ -133,7 +152,9 @@ def _verdict(groups: list[Group], work: Work) -> dict[str, Any]:
         status, share, verdict = "not_patched", None, "Not patched."
     elif any(map(roots.has_fused, parts)) and not is_idle:
         status, share = "fused", fused / work.total() if work.total() else 1.0
-        verdict = f"Fused {int(100 * share)}% of the fusable work."
+        names = ", ".join(f"{n} x {name}" for name, n in Counter(unpatched).items())
+        rest = f", apart from what is not patched: {names}" if names else ""
+        verdict = f"Fused {int(100 * share)}% of the fusable work{rest}."
     elif any(each.has_run for each in parts):
         cause = roots.cause_in(parts)
         status, share, code = "nothing_fused", 0.0, reasons.code_of(cause)

@@ -51,6 +51,16 @@ class RootForward(RegionForward):
             return type(module).forward(module, *args, **kwargs)
         return super().run(module, group, args, kwargs)
 
+    def hear_of_gradients(self, module: torch.nn.Module, part: torch.nn.Module) -> None:
+        """A method such as ``decode`` goes round the ``forward`` that would have judged."""
+        root = self.group
+        if (
+            isinstance(root, Root)
+            and not (root.has_run or root.is_settled or root.has_warned)
+            and part in module.modules()
+        ):
+            _judge(module, root, [])
+
 
 def _replaying_device(group: Root, given: list[Any]) -> device.Device | None:
     """The device on which graphs could be replayed, if none are yet."""

@@ -40,6 +40,31 @@ def test_a_missing_no_grad_is_warned_of_once(randn, recwarn):
     assert {call["code"] for call in report["calls"]} == {"gradients"}
 
 
+def test_a_missing_no_grad_is_warned_of_in_a_method_that_goes_round_forward(randn, recwarn):
+    class Coder(torch.nn.Module):
+        def forward(self, x):
+            return self.decode(x)
+
+        def decode(self, x):
+            return self.decoder(x)
+
+    x, model = randn(4, 64), Coder()
+    model.decoder = blocks(lambda m, x: glu(x) * m.weight, weight=torch.nn.Parameter(x[0]))
+    pf.patch(model).decode(x), model.decode(x), model(x)
+    [warning] = [str(each.message) for each in recwarn if "portable" in str(each.message)]
+    assert "Coder is patched, but nothing was fused: gradients are needed" in warning
+
+
+@torch.no_grad()
+def test_the_share_names_what_it_leaves_out(device):
+    model = pf.patch(llama(device, layers=3))
+    pf.unpatch(model.model.layers[1:])
+    model(torch.ones(1, 3, dtype=torch.long, device=device))
+    verdict, *lines = str(pf.report(model)).splitlines()
+    assert verdict.endswith("apart from what is not patched: 2 x LlamaDecoderLayer.")
+    assert "Not counted: the code around the blocks, in LlamaForCausalLM, LlamaModel" in lines
+
+
 def test_strict_mode_fails_a_model_with_nothing_to_fuse(randn):
     model = pf.patch(blocks(lambda m, x: x.cumsum(0)))
     with pf.mode("auto", strict=True), pytest.raises(pf.FallbackError, match="nothing was fused"):
