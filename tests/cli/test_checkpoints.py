@@ -84,3 +84,12 @@ def test_strict_fails_where_nothing_was_fused_and_no_ratio_is_shown(name, run, t
     assert "FAILED, by --strict" in output
     assert "x eager" not in output
     assert ": prefill" not in output
+
+
+@pytest.mark.thorough
+def test_an_encoder_whose_config_names_no_class_gets_no_head(run, tmp_path):
+    model = MODELS["BertModel"]()
+    model.save_pretrained(tmp_path)
+    model.config.architectures = None
+    model.config.save_pretrained(tmp_path)
+    assert run("compare", str(tmp_path), "--json")["class"] == "BertModel"

@@ -67,8 +67,9 @@ def _inputs(model: Any, where: Device, dtype: torch.dtype, seed: int) -> dict[st
         if is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {first_line(error)}"
+        advice = f"try --dtype fp32, or {_ADVICE}" if "BFloat16" in cause else _ADVICE
         raise UsageError(
-            f"cannot make inputs for a {type(model).__name__} ({cause}): {_ADVICE}"
+            f"cannot make inputs for a {type(model).__name__} ({cause}): {advice}"
         ) from error
     return inputs
 

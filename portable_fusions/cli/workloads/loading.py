@@ -46,17 +46,25 @@ def kind_of(name: str) -> str | None:
         return "language" if name in LANGUAGE_PRESETS else "diffusion"
     config = _transformers_config(name)
     if "model_type" in config:
-        [kind, *_] = config.get("architectures") or ["ForCausalLM"]
-        causal = imported(
-            "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "transformers.models.auto.modeling_auto"
-        )
-        has_a_decoder = config["model_type"] in causal and not config.get("is_encoder_decoder")
+        kind, has_a_decoder = _transformers_class(config), _has_head(config, "CAUSAL")
         endings = "ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * has_a_decoder
-        return "language" if str(kind).endswith(endings) else "other"
+        return "language" if kind.endswith(endings) else "other"
     kinds = [_diffusers_class(name, subfolder) for subfolder in _DENOISERS]
     if FAMILIES.keys() & kinds:
         return "diffusion"
     return "other" if any(kinds) or _is_pipeline(name) else None
+
+
+def _has_head(config: dict[str, Any], kind: str) -> bool:
+    names = imported(f"MODEL_FOR_{kind}_LM_MAPPING_NAMES", "transformers.models.auto.modeling_auto")
+    return config["model_type"] in names and not config.get("is_encoder_decoder")
+
+
+def _transformers_class(config: dict[str, Any]) -> str:
+    """Where the config names none, a model that only generates gets its head, and no other does."""
+    only_generates = _has_head(config, "CAUSAL") and not _has_head(config, "MASKED")
+    [kind, *_] = config.get("architectures") or ["AutoModel" + "ForCausalLM" * only_generates]
+    return str(kind)
 
 
 def _transformers_config(name: str) -> dict[str, Any]:
@@ -80,8 +88,8 @@ def _is_pipeline(name: str) -> bool:
 def load_as_named(name: str, dtype: torch.dtype) -> Any:
     """A model or a pipeline, of the class that its own config names."""
     options: dict[str, Any] = {"torch_dtype": dtype}
-    if architectures := _transformers_config(name).get("architectures"):
-        package, kind, options = "transformers", str(architectures[0]), {"dtype": dtype}
+    if "model_type" in (config := _transformers_config(name)):
+        package, kind, options = "transformers", _transformers_class(config), {"dtype": dtype}
     else:
         package, kind = "diffusers", _diffusers_class(name, None) or "DiffusionPipeline"
     if not hasattr(imported(kind, package), "from_pretrained"):
