@@ -19,8 +19,9 @@ from portable_fusions.replay.attending import Lookup, overheard
 from portable_fusions.replay.budget import GRAPH_BYTES
 from portable_fusions.replay.caches import KEYS, VALUES, StandIn, Stored
 from portable_fusions.replay.gaps import Arguments, Gap, Gaps
+from portable_fusions.replay.inputs import Inputs, like
 from portable_fusions.replay.pools import Pool
-from portable_fusions.replay.steps import CONSTANTS, Call, Inputs, Opaque, Step, like, run
+from portable_fusions.replay.steps import CONSTANTS, Call, Extra, Opaque, Step, run
 from portable_fusions.replay.taping import Tape
 from portable_fusions.runtime import ledger, modes
 from portable_fusions.spec import Unsupported
@@ -78,6 +79,7 @@ class Capture:
 
         self._buffers = [like(each).copy_(each) for each in seen.inputs.copied]
         self._gaps: list[Gap] = []
+        self._extras: Arguments | None = None  # if the last layer returns a tuple
         cuts: list[Callable[[], None]] = []  # during the capture
         tape = Tape([*self._buffers, *cache.buffers.values()])
         graphs = [tape.graph]
@@ -124,7 +126,7 @@ class Capture:
         gaps, owner = self._gaps, weakref.ref(self)
 
         def stand_in(value: Any) -> Any:
-            place = None if type(value) in CONSTANTS else inputs.places[id(value)]
+            place = None if type(value) in (*CONSTANTS, Extra) else inputs.places[id(value)]
             if isinstance(place, range):
                 return tuple(self._buffers[index] for index in place)
             if value is inputs.cache:
@@ -142,12 +144,12 @@ class Capture:
             return result, Opaque()
 
         attention = _attention(owner, cuts)
-        calls = [
-            Call(layer, tuple(map(stand_in, args)), {k: stand_in(v) for k, v in kwargs.items()})
-            for layer, args, kwargs in step.calls
-        ]
+        calls = [each.mapped(stand_in) for each in step.calls]
         with tape:
             result = _eagerly(self._buffers[0], calls, listen)
+        if type(result) is tuple:
+            result, self._extras = result[0], Arguments(result[1:], {})
+            _require_fixed(*self._extras)
         tape.graph.output(tape.spelled(result))
         cache.require_unchanged()
         if cache.updates or len(gaps) != len(heard):
@@ -172,7 +174,7 @@ class Capture:
             _require_same((gap.query, *kept), attended[:3])
             gap.result.copy_(attended.result)
             replay()
-        _require_same([self._result], [seen.result])
+        _require_same([self._result], [seen.result[0] if self._extras else seen.result])
         states = [read[place] for place in cache.reads.states]
         _require_same([cache.buffers[each] for each in cache.states], states)
 
@@ -185,7 +187,8 @@ class Capture:
             self.gaps.run(inputs.passed, read, attend, self._replays)
         finally:  # after an error too, the layers that ran have written theirs
             self._states.write_back(read)
-        return self._result.clone()
+        hidden = self._result.clone()
+        return (hidden, *self._extras.filled(inputs.passed)[0]) if self._extras else hidden
 
 
 class _States:

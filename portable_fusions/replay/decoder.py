@@ -22,9 +22,10 @@ from portable_fusions.regions.roots import Root, RootForward
 from portable_fusions.replay import caches, pools, steps
 from portable_fusions.replay.budget import tick
 from portable_fusions.replay.capture import Capture, Observed, observe
-from portable_fusions.replay.epochs import Entry, Epoch
+from portable_fusions.replay.epochs import MOST_CAPTURES, Entry, Epoch
+from portable_fusions.replay.inputs import Inputs
 from portable_fusions.replay.layers import is_hooked, name_of_layers
-from portable_fusions.replay.steps import Inputs, Step
+from portable_fusions.replay.steps import Step
 from portable_fusions.runtime import ledger, modes, obstacles
 from portable_fusions.runtime.ledger import Outcome
 from portable_fusions.spec import Decision, Unsupported
@@ -33,6 +34,8 @@ from portable_fusions.verify import stock
 NAME = reasons.STEP
 MOST_ROWS = 128
 _CAPTURED = Decision("graph_capture", "ran uncaptured, and a replay gave the same bits")
+_FEWEST_WITH_TUPLES = 3  # layers, or a loop that keeps their results would not show
+_IRREGULAR = "its loop does more than run every layer in turn"
 _REPLAY = "graph_replay"
 _REPLAYED = Decision(_REPLAY, "identical to the uncaptured step on this device")
 
@@ -133,7 +136,7 @@ def _run_deferred(
     module: torch.nn.Module, group: Decoder, epoch: Epoch, args: Any, kwargs: Any
 ) -> Any:
     """The decoder's own code, on a shallow copy whose layers all run when the last is called."""
-    step = Step(epoch.layers.modules, functools.partial(_finish, group, epoch))
+    step = Step(epoch.layers.modules, functools.partial(_finish, group, epoch), epoch.tuples)
     others = {
         name: steps.Once(child)
         for name, child in module_state.children(module).items()
@@ -142,7 +145,9 @@ def _run_deferred(
     rewind = steps.rewinder(args, kwargs)
     try:
         result = _run_on_twin(module, {**others, epoch.layers.name: step.stand_ins()}, args, kwargs)
-        if step.is_direct:
+        if step.is_listening:
+            _learn(epoch, step)
+        elif step.is_direct:
             _count(Decision(None, "its layers are given no cache"))
         if step.has_started or not step.calls:
             return result
@@ -151,9 +156,23 @@ def _run_deferred(
             raise
     rewind()
     result = _run_on_twin(module, {name: o.again() for name, o in others.items()}, args, kwargs)
-    epoch.refusal = "its loop does more than run every layer in turn"
-    _count(Decision(None, epoch.refusal))
+    may_learn = (
+        len(epoch.layers.modules) >= _FEWEST_WITH_TUPLES and len(epoch.tuples) < MOST_CAPTURES
+    )
+    if not may_learn or epoch.tuples.setdefault(step.key, None):
+        epoch.refusal = _IRREGULAR
+    _count(Decision(None, _IRREGULAR))
     return result
+
+
+def _learn(epoch: Epoch, step: Step) -> None:
+    """The loop may only have unpacked a tuple. The next step then hands it one."""
+    nones, *others = step.heard or [()]
+    if nones and not others:
+        epoch.tuples[step.key] = nones
+    else:
+        epoch.refusal = _IRREGULAR
+    _count(Decision(None, _IRREGULAR))
 
 
 def _may_have_effects(module: torch.nn.Module) -> bool:
@@ -169,8 +188,15 @@ def _run_on_twin(module: Any, replaced: dict[str, Any], args: Any, kwargs: Any) 
 
 def _finish(group: Decoder, epoch: Epoch, step: Step) -> Any:
     try:
+        stores = caches.stores_of(step.cache, epoch.layers.watch)
+        if stores and not stores[0].get_seq_length():
+            raise Unsupported("its cache is empty")
+    except Unsupported as refusal:
+        return _uncaptured(step, str(refusal))
+    step.run_leader()
+    try:
         inputs = Inputs(step)
-        where = _place(inputs, epoch)
+        where = _place(inputs, stores, epoch)
     except Unsupported as refusal:
         return _uncaptured(step, str(refusal))
     settings = compat.blas_settings(), compat.fp32_precision(), aten.convolution_settings()
@@ -212,10 +238,7 @@ def _uncaptured(step: Step, reason: str) -> Any:
     return step.run()
 
 
-def _place(inputs: Inputs, epoch: Epoch) -> Device:
-    stores = caches.stores_of(inputs.cache, epoch.layers.watch)
-    if stores and not stores[0].get_seq_length():
-        raise Unsupported("its cache is empty")
+def _place(inputs: Inputs, stores: list[Any], epoch: Epoch) -> Device:
     if {tensor.device for tensor in inputs.copied} != epoch.layers.devices:
         raise Unsupported("its input is not on the device of its layers")
     kept = (each for part in stores for each in vars(part).values())  # such as a trained prefix
@@ -242,6 +265,6 @@ def _capture(
         for_kernels = made.kernel_seconds
         seconds = time.perf_counter() - start - for_kernels
         entry.reads, entry.capture, entry.used = reads, made, tick()
-        group.costs[len(seen.result)] = Cost(seconds, taken, for_kernels)
+        group.costs[len(seen.step.hidden)] = Cost(seconds, taken, for_kernels)
         group.outcome = Outcome.joined([Outcome(Counter([_REPLAY])), made.outcome])
         _count(_CAPTURED)

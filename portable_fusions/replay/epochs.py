@@ -13,6 +13,7 @@ from portable_fusions.replay import caches, pools
 from portable_fusions.replay.budget import Budget, Held
 from portable_fusions.replay.capture import Capture
 from portable_fusions.replay.layers import Layers
+from portable_fusions.replay.steps import Nones
 from portable_fusions.spec import Unsupported
 
 MOST_CAPTURES = 16
@@ -44,6 +45,7 @@ class Epoch:
         self.layers, self.budget = Layers(decoder), budget
         self.refusal = self.layers.refusal
         self.entries: dict[Hashable, list[Entry]] = {}
+        self.tuples: dict[Hashable, Nones | None] = {}  # see `Step`
         self._steps_left = 0  # before memory is asked for again
 
     def find(self, form: Hashable, cache: Any) -> tuple[Entry | None, Capture | None, list[Any]]:

@@ -11,7 +11,7 @@ from portable_fusions.capture.watching import Watch, is_code
 from portable_fusions.compat import module_state, namespaces
 from portable_fusions.regions.forwards import Forward, has_own_forward
 from portable_fusions.replay.code import Code
-from portable_fusions.replay.steps import layouts
+from portable_fusions.replay.inputs import layouts
 from portable_fusions.runtime import obstacles
 from portable_fusions.spec import PLAIN
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from portable_fusions import compat
-from portable_fusions.spec import PLAIN, Unsupported
+from portable_fusions.spec import Unsupported
 
 CONSTANTS = bool, int, float, str, type(None), type(Ellipsis), torch.dtype, torch.device
 
@@ -33,44 +33,113 @@ class Opaque:
 PENDING = Opaque()  # the hidden states of a layer that has not run yet
 
 
+class Extra(Opaque):
+    """Stands for the part at ``index`` of the result of the layer before, where that is a tuple."""
+
+    __slots__ = ("__weakref__",)
+
+
 class Call(NamedTuple):
-    """Its arguments are those after the hidden states."""
+    """Its arguments are those after the hidden states. One that ``unpacks`` follows a tuple."""
 
     layer: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    unpacks: bool = False
+
+    def given(self) -> tuple[Any, ...]:
+        return *self.args, *self.kwargs.values()
+
+    def mapped(self, change: Callable[[Any], Any]) -> Call:
+        kwargs = {key: change(each) for key, each in self.kwargs.items()}
+        return self._replace(args=tuple(map(change, self.args)), kwargs=kwargs)
+
+    def after(self, result: Any) -> tuple[Any, Call]:
+        """Its hidden states, and the call with the other parts of that result in their places."""
+        if not self.unpacks:
+            return result, self
+        call = self.mapped(lambda each: result[each.index] if type(each) is Extra else each)
+        return result[0], call._replace(unpacks=False)
+
+
+Nones = tuple[bool, ...]  # which parts of a tuple are None
 
 
 class Step:
     """``finish`` gives the last layer's result. Until it ``has_started``, no layer has run.
 
     If the first is given no cache, the step ``is_direct``: each runs when it is called. So
-    does any that is called after the last.
+    does any that is called after the last. ``tuples`` has what the layers return in place of bare
+    hidden states, by the ``key`` of the first one's arguments. With None there, the step
+    ``is_listening``: it is direct, and ``heard`` has what they do return.
     """
 
-    def __init__(self, layers: list[torch.nn.Module], finish: Callable[[Step], Any]) -> None:
+    def __init__(
+        self,
+        layers: list[torch.nn.Module],
+        finish: Callable[[Step], Any],
+        tuples: Mapping[Hashable, Nones | None],
+    ) -> None:
         self.hidden: Any = None
+        self.cache: Any = None
         self.calls: list[Call] = []
-        self.has_started = self.is_direct = False
-        self._layers, self._finish = layers, finish
+        self.has_started = self.is_direct = self.is_listening = False
+        self.key: tuple[Any, ...] = ()
+        self.heard: set[Nones] = set()
+        self._layers, self._finish, self._tuples = layers, finish, tuples
+        self._nones: Nones | None = ()
+        self._extras: list[list[weakref.ref[Extra]]] = []  # for each layer
 
     def stand_ins(self) -> list[_Deferred]:
         return [_Deferred(self, layer) for layer in self._layers]
 
     def add(self, hidden: Any, call: Call) -> Any:
         if not self.calls and not self.is_direct:
-            self.is_direct = not _caches_in(call.args, call.kwargs)
+            self._begin(call)
         if self.is_direct or self.has_started:
-            return run(hidden, [call])
+            result = run(hidden, [call])
+            self.heard.add(tuple(x is None for x in result) if type(result) is tuple else ())
+            return result
         if not self.calls:
             self.hidden = hidden
         elif hidden is not PENDING:
             raise Unsupported("a layer is not given the result of the one before")
+        elif self._nones:
+            call = call.mapped(self._taken_back)._replace(unpacks=True)
         self.calls.append(call)
         if len(self.calls) < len(self._layers):
-            return PENDING
+            return self._pending(self._nones) if self._nones else PENDING
+        if any(each() is not None for extras in self._extras[:-1] for each in extras):
+            raise Unsupported("its loop keeps what the layers return")
         self.has_started = True
         return self._finish(self)
+
+    def _begin(self, call: Call) -> None:
+        self.key = tuple([x if type(x) in CONSTANTS else type(x) for x in call.given()])
+        self._nones = self._tuples.get(self.key, ())
+        self.cache, *_ = *_caches_in(call.args, call.kwargs), None
+        self.is_listening = self.cache is not None and self._nones is None
+        self.is_direct = self.is_listening or self.cache is None
+
+    def _pending(self, nones: Nones) -> tuple[Any, ...]:
+        extras = [None if nones[index] else Extra(index) for index in range(1, len(nones))]
+        self._extras.append([weakref.ref(each) for each in extras if each is not None])
+        return PENDING, *extras
+
+    def _taken_back(self, value: Any) -> Any:
+        """A copy, so that only the loop can keep the original alive."""
+        if type(value) is not Extra:
+            return value
+        if not any(value is each() for each in self._extras[-1]):
+            raise Unsupported("a layer is given a result of an earlier one")
+        return Extra(value.index)
+
+    def run_leader(self) -> None:
+        """A first layer that makes something for the others, such as a bias for this length."""
+        if self._nones and any(type(x) is Extra for call in self.calls[1:2] for x in call.given()):
+            first, second, *rest = self.calls
+            self.hidden, second = second.after(run(self.hidden, [first]))
+            self.calls = [second, *rest]
 
     def run(self) -> Any:
         return run(self.hidden, self.calls)
@@ -97,10 +166,11 @@ def rewinder(args: Any, kwargs: dict[str, Any]) -> Callable[[], None]:
     return rewind
 
 
-def run(hidden: Any, calls: list[Call]) -> Any:
-    for layer, args, kwargs in calls:
-        hidden = layer(hidden, *args, **kwargs)
-    return hidden
+def run(result: Any, calls: list[Call]) -> Any:
+    for call in calls:
+        hidden, (layer, args, kwargs, _) = call.after(result)
+        result = layer(hidden, *args, **kwargs)
+    return result
 
 
 def twin(module: torch.nn.Module, **replaced: Any) -> torch.nn.Module:
@@ -152,7 +222,7 @@ class Once:
         return getattr(self._module, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(each is PENDING for each in (*args, *kwargs.values())):
+        if any(isinstance(each, Opaque) for each in (*args, *kwargs.values())):
             raise Unsupported("not every layer has been called")
         result = self._module(*args, **kwargs)
         self._results.append(compat.map_tensors(torch.clone, result))  # the caller may write to it
@@ -170,55 +240,3 @@ class _Again(Once):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._results.pop(0) if self._results else self._module(*args, **kwargs)
-
-
-class Inputs:
-    """A step's arguments, by how they reach a graph. Steps of one ``form`` can share a capture.
-
-    ``copied`` go into its buffers: the hidden states and the rotary tables. ``passed`` go around
-    it, to the cache and to attention. ``places`` has the positions in those lists, by identity.
-    """
-
-    def __init__(self, step: Step) -> None:
-        self.copied: list[torch.Tensor] = [step.hidden]
-        self.passed: list[Any] = []
-        self.places: dict[int, range | int] = {}
-        calls: list[Hashable] = []
-        known: dict[Hashable, Hashable] = {}
-        for layer, args, kwargs in step.calls:
-            given = (*args, *kwargs.values())
-            key = (*kwargs, *map(id, given))  # most layers get the very same arguments
-            if key not in known:
-                known[key] = (*kwargs, *map(self._place, given))
-            calls += layer, known[key]
-        self.cache: Any = _caches_in(self.passed, {})[0]
-        if not all(map(_is_copyable, self.copied)):
-            raise Unsupported("the hidden states or the tables are not plain, dense and aligned")
-        self.form: Hashable = (*layouts(self.copied), *calls, self.places.get(id(self.cache)))
-
-    def _place(self, value: Any) -> Hashable:
-        if type(value) in CONSTANTS:
-            return (repr(value),)  # which tells -0.0 from 0.0
-        place = self.places.get(id(value))
-        if place is None:
-            if type(value) is tuple:
-                place = range(len(self.copied), len(self.copied) + len(value))
-                self.copied += value
-            else:
-                place = len(self.passed)
-                self.passed.append(value)
-            self.places[id(value)] = place
-        return place
-
-
-def like(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-
-def layouts(tensors: list[torch.Tensor]) -> list[Hashable]:
-    return [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-
-
-def _is_copyable(tensor: Any) -> bool:
-    is_dense = type(tensor) in PLAIN and not tensor.is_nested and tensor.is_contiguous()
-    return is_dense and not tensor.data_ptr() % 16

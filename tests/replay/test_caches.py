@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from transformers import cache_utils
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 import portable_fusions as pf
 from portable_fusions.replay import budget, epochs
@@ -33,6 +34,8 @@ CONFIGS = {
     "bart": {"d_model": 32, "vocab_size": 64, "encoder_layers": 1, "decoder_layers": 2}
     | {"encoder_attention_heads": 2, "encoder_ffn_dim": 32}
     | {"decoder_attention_heads": 2, "decoder_ffn_dim": 32, "forced_eos_token_id": None},
+    "t5": {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "vocab_size": 64}
+    | {"num_layers": 3, "decoder_start_token_id": 0},
 }
 HYBRID = "qwen3_5_text"
 
@@ -89,11 +92,47 @@ def test_one_capture_serves_later_requests(name, of):
     assert (later[REPLAYED], later.get(CAPTURED)) == (3, None)
 
 
+def test_layers_that_hand_on_the_first_ones_bias_are_replayed_after_it(of):
+    twins = of("t5")
+    assert twins.check(twins.generate, count=5)[CAPTURED] == 1
+    assert twins.check(twins.generate, length=6, seed=1) == {"its cache is empty": 1, REPLAYED: 3}
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["bart", HYBRID])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_loop_over_tuples_is_replayed_unless_it_keeps_them(keeps, build, monkeypatch, trusted):
+    twins = build(blocks=2)
+    twins.change(
+        lambda m: m.model.layers.append(
+            type(m.model.layers[0])(m.config, 2).to(m.device, m.dtype).eval()
+        )
+    )
+    decoder, layer = type(twins.model.model), type(twins.model.model.layers[0])
+
+    def with_table(self, hidden, table, stock=layer.forward, **options):
+        return stock(self, hidden, **options), table, None
+
+    def forward(self, input_ids, past_key_values=None, use_cache=None):
+        cache = past_key_values or transformers.DynamicCache()
+        hidden, table, kept = self.embed_tokens(input_ids), input_ids, []
+        tables = self.rotary_emb(hidden, torch.ones_like(input_ids))
+        for each in self.layers:
+            hidden, table, _ = each(
+                hidden, table, past_key_values=cache, position_embeddings=tables
+            )
+            kept += [table] * keeps
+        return BaseModelOutputWithPast(hidden, cache, (table, *kept))
+
+    monkeypatch.setattr(layer, "forward", with_table)
+    monkeypatch.setattr(decoder, "forward", forward)
+    assert (REPLAYED in twins.check(steps=5)) != keeps
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["bart", HYBRID, "t5"])
 def test_beam_search_which_replaces_what_the_cache_holds(name, of):
     twins = of(name)
-    assert twins.check(twins.generate, batch=1, num_beams=2, count=5)[REPLAYED] >= 2
+    assert twins.check(twins.generate, batch=1, num_beams=2, count=7)[REPLAYED] >= 2
 
 
 def test_each_request_keeps_its_own_states(hybrid):
