@@ -142,6 +142,10 @@ class Device:
         with self.entered():
             self._call("synchronize")
 
+    def random_state(self) -> bytes:
+        state = self._call("get_rng_state", self.handle, default=torch.get_rng_state())
+        return bytes(state.tolist())
+
     def record_event(self) -> Any:
         """A timing event, recorded on this device's current stream."""
         with self.entered():

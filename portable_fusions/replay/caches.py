@@ -228,7 +228,7 @@ class StandIn:
             if known[name] is not ABSENT:
                 return known[name]
             member = self._member(part.kind, name)
-            if name == "get_seq_length" and type("keys" in parts and read("keys")) is Stored:
+            if name == "get_seq_length" and type("keys" in parts and made.keys) is Stored:
                 return lambda *_: Opaque()  # some layers ask, and then have no use for it
             return member.__get__(made, part.kind) if hasattr(member, "__get__") else member
 

@@ -21,7 +21,7 @@ from portable_fusions.replay.caches import KEYS, VALUES, StandIn, Stored
 from portable_fusions.replay.gaps import Arguments, Gap, Gaps
 from portable_fusions.replay.inputs import Inputs, like
 from portable_fusions.replay.pools import Pool
-from portable_fusions.replay.steps import CONSTANTS, Call, Extra, Opaque, Step, run
+from portable_fusions.replay.steps import CONSTANTS, Call, Opaque, Pending, Step, run
 from portable_fusions.replay.taping import Tape
 from portable_fusions.runtime import ledger, modes
 from portable_fusions.spec import Unsupported
@@ -126,7 +126,7 @@ class Capture:
         gaps, owner = self._gaps, weakref.ref(self)
 
         def stand_in(value: Any) -> Any:
-            place = None if type(value) in (*CONSTANTS, Extra) else inputs.places[id(value)]
+            place = None if type(value) in (*CONSTANTS, Pending) else inputs.places[id(value)]
             if isinstance(place, range):
                 return tuple(self._buffers[index] for index in place)
             if value is inputs.cache:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import random
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -89,10 +90,16 @@ class DecoderForward(RootForward):
         if has_changed or (epoch and epoch.budget is not budget):
             epoch = group.epoch = None  # which lets go of replaced weights
         if tokens is not None and budget:
-            if (reason := _obstacle(module, tokens, kwargs)) is None:
+            if (reason := _obstacle(module, tokens, _named(module, args, kwargs))) is None:
                 epoch = group.epoch = epoch or Epoch(module, budget)
                 # Layers that change at every step would otherwise be captured at every step.
-                if not (epoch.refusal or (has_changed and follows_step)):
+                is_restless = has_changed and follows_step
+                if epoch.may_draw and not epoch.refusal:  # a step that starts over would draw twice
+                    _count(Decision(None, "its loop may draw random numbers"))
+                    before, result = _random_state(), super().compute(module, group, args, kwargs)
+                    epoch.may_draw = _random_state() != before
+                    return result
+                if not (epoch.refusal or is_restless):
                     return _run_deferred(module, group, epoch, args, kwargs)
                 reason = epoch.refusal or "its layers have just changed"
             _count(Decision(None, reason))
@@ -101,6 +108,15 @@ class DecoderForward(RootForward):
 
 def _count(decision: Decision) -> None:
     ledger.count(ledger.entry(NAME, decision))  # an uncaptured step is fused, so strict allows it
+
+
+def _random_state() -> Any:
+    return random.getstate(), device.of(torch.get_default_device()).random_state()
+
+
+def _named(module: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = [*inspect.signature(type(module).forward).parameters][1:] if len(args) > 1 else []
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _tokens(args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor | None:

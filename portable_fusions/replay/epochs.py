@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -38,12 +40,18 @@ class Entry(Held):
         self.steps_left, self.pause = self.pause, 4 * self.pause + 64
 
 
+def _names_a_draw(forward: Any) -> bool:
+    names = getattr(inspect.unwrap(forward), "__code__", forward.__code__).co_names
+    return any(re.search("rand|uniform|bernoulli", name) for name in names)
+
+
 class Epoch:
     """What is known while the layers stay as they are."""
 
     def __init__(self, decoder: torch.nn.Module, budget: Budget) -> None:
         self.layers, self.budget = Layers(decoder), budget
         self.refusal = self.layers.refusal
+        self.may_draw = _names_a_draw(type(decoder).forward)  # until a step has shown otherwise
         self.entries: dict[Hashable, list[Entry]] = {}
         self.tuples: dict[Hashable, Nones | None] = {}  # see `Step`
         self._steps_left = 0  # before memory is asked for again

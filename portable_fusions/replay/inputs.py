@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from portable_fusions.replay.steps import CONSTANTS, Extra, Step
+from portable_fusions.replay.steps import CONSTANTS, Pending, Step
 from portable_fusions.spec import PLAIN, Unsupported
 
 
@@ -38,8 +38,8 @@ class Inputs:
     def _place(self, value: Any) -> Hashable:
         if type(value) in CONSTANTS:
             return (repr(value),)  # which tells -0.0 from 0.0
-        if type(value) is Extra:
-            return Extra, value.index
+        if type(value) is Pending:
+            return Pending, value.index
         place = self.places.get(id(value))
         if place is None:
             if type(value) is tuple:

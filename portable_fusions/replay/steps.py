@@ -30,11 +30,8 @@ class Opaque:
     __add__ = __radd__ = __mul__ = __rmul__ = _refuse
 
 
-PENDING = Opaque()  # the hidden states of a layer that has not run yet
-
-
-class Extra(Opaque):
-    """Stands for the part at ``index`` of the result of the layer before, where that is a tuple."""
+class Pending(Opaque):
+    """Stands for the result of a layer that has not run yet, or for that part of a tuple."""
 
     __slots__ = ("__weakref__",)
 
@@ -58,7 +55,7 @@ class Call(NamedTuple):
         """Its hidden states, and the call with the other parts of that result in their places."""
         if not self.unpacks:
             return result, self
-        call = self.mapped(lambda each: result[each.index] if type(each) is Extra else each)
+        call = self.mapped(lambda each: result[each.index] if type(each) is Pending else each)
         return result[0], call._replace(unpacks=False)
 
 
@@ -88,7 +85,7 @@ class Step:
         self.heard: set[Nones] = set()
         self._layers, self._finish, self._tuples = layers, finish, tuples
         self._nones: Nones | None = ()
-        self._extras: list[list[weakref.ref[Extra]]] = []  # for each layer
+        self._given_out: list[list[weakref.ref[Pending]]] = []  # for each layer
 
     def stand_ins(self) -> list[_Deferred]:
         return [_Deferred(self, layer) for layer in self._layers]
@@ -102,14 +99,14 @@ class Step:
             return result
         if not self.calls:
             self.hidden = hidden
-        elif hidden is not PENDING:
+        elif hidden is not self._given_out[-1][0]():
             raise Unsupported("a layer is not given the result of the one before")
         elif self._nones:
             call = call.mapped(self._taken_back)._replace(unpacks=True)
         self.calls.append(call)
         if len(self.calls) < len(self._layers):
-            return self._pending(self._nones) if self._nones else PENDING
-        if any(each() is not None for extras in self._extras[:-1] for each in extras):
+            return self._pending()
+        if any(each() is not None for parts in self._given_out[:-1] for each in parts):
             raise Unsupported("its loop keeps what the layers return")
         self.has_started = True
         return self._finish(self)
@@ -121,22 +118,26 @@ class Step:
         self.is_listening = self.cache is not None and self._nones is None
         self.is_direct = self.is_listening or self.cache is None
 
-    def _pending(self, nones: Nones) -> tuple[Any, ...]:
-        extras = [None if nones[index] else Extra(index) for index in range(1, len(nones))]
-        self._extras.append([weakref.ref(each) for each in extras if each is not None])
-        return PENDING, *extras
+    def _pending(self) -> Any:
+        parts = [
+            None if is_none else Pending(i) for i, is_none in enumerate(self._nones or [False])
+        ]
+        self._given_out.append([weakref.ref(each) for each in parts if each is not None])
+        return (*parts,) if self._nones else parts[0]
 
     def _taken_back(self, value: Any) -> Any:
         """A copy, so that only the loop can keep the original alive."""
-        if type(value) is not Extra:
+        if type(value) is not Pending:
             return value
-        if not any(value is each() for each in self._extras[-1]):
+        if not any(value is each() for each in self._given_out[-1]):
             raise Unsupported("a layer is given a result of an earlier one")
-        return Extra(value.index)
+        return Pending(value.index)
 
     def run_leader(self) -> None:
         """A first layer that makes something for the others, such as a bias for this length."""
-        if self._nones and any(type(x) is Extra for call in self.calls[1:2] for x in call.given()):
+        if self._nones and any(
+            type(x) is Pending for call in self.calls[1:2] for x in call.given()
+        ):
             first, second, *rest = self.calls
             self.hidden, second = second.after(run(self.hidden, [first]))
             self.calls = [second, *rest]

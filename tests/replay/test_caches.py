@@ -99,7 +99,7 @@ def test_layers_that_hand_on_the_first_ones_bias_are_replayed_after_it(of):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("keeps", [None, "table", "hidden"])
 def test_a_loop_over_tuples_is_replayed_unless_it_keeps_them(keeps, build, monkeypatch, trusted):
     twins = build(blocks=2)
     twins.change(
@@ -120,12 +120,12 @@ def test_a_loop_over_tuples_is_replayed_unless_it_keeps_them(keeps, build, monke
             hidden, table, _ = each(
                 hidden, table, past_key_values=cache, position_embeddings=tables
             )
-            kept += [table] * keeps
+            kept += {"table": [table], "hidden": [hidden]}.get(keeps, [])
         return BaseModelOutputWithPast(hidden, cache, (table, *kept))
 
     monkeypatch.setattr(layer, "forward", with_table)
     monkeypatch.setattr(decoder, "forward", forward)
-    assert (REPLAYED in twins.check(steps=5)) != keeps
+    assert (REPLAYED in twins.check(steps=5)) == (keeps is None)
 
 
 @pytest.mark.thorough

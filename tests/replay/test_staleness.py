@@ -11,6 +11,7 @@ import transformers
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.llama import modeling_llama
 
 import portable_fusions as pf
@@ -273,6 +274,25 @@ def test_a_loop_that_stops_early_runs_uncaptured(build):
     twins = build(blocks=2)
     twins.change(lambda model: setattr(model.config, "num_hidden_layers", 1))
     twins.check_uncaptured("its loop does more", steps=2)
+
+
+def test_a_loop_that_draws_random_numbers_draws_them_once(build, monkeypatch, trusted):
+    twins = build(blocks=2)
+
+    def forward(self, input_ids, past_key_values=None, use_cache=None):
+        cache, hidden = past_key_values or transformers.DynamicCache(), self.embed_tokens(input_ids)
+        tables = self.rotary_emb(hidden, torch.ones_like(input_ids))
+        for each in self.layers:
+            scale = torch.rand([]).item()
+            hidden = each(hidden, past_key_values=cache, position_embeddings=tables) * scale
+        return BaseModelOutputWithPast(hidden, cache)
+
+    def run(model):
+        torch.manual_seed(0)
+        return twins.decode(model, steps=2)
+
+    monkeypatch.setattr(type(twins.model.model), "forward", forward)
+    twins.check_uncaptured("may draw", run=run)
 
 
 @pytest.mark.usefixtures("trusted")
