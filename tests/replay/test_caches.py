@@ -14,7 +14,7 @@ import portable_fusions as pf
 from portable_fusions.replay import budget, epochs
 from portable_fusions.replay.gaps import Gaps
 from tests.support.checks import thorough
-from tests.support.twins import CAPTURED, REPLAYED
+from tests.support.twins import CACHE, CAPTURED, REPLAYED
 
 pytestmark = pytest.mark.skipif(
     not hasattr(cache_utils, "LinearAttentionLayer"), reason="needs a cache with recurrent layers"
@@ -112,14 +112,12 @@ def test_a_loop_over_tuples_is_replayed_unless_it_keeps_them(keeps, build, monke
     def with_table(self, hidden, table, stock=layer.forward, **options):
         return stock(self, hidden, **options), table, None
 
-    def forward(self, input_ids, past_key_values=None, use_cache=None):
-        cache = past_key_values or transformers.DynamicCache()
+    def forward(self, input_ids, use_cache=None, **given):
+        cache, *_ = *given.values(), transformers.DynamicCache()
         hidden, table, kept = self.embed_tokens(input_ids), input_ids, []
         tables = self.rotary_emb(hidden, torch.ones_like(input_ids))
         for each in self.layers:
-            hidden, table, _ = each(
-                hidden, table, past_key_values=cache, position_embeddings=tables
-            )
+            hidden, table, _ = each(hidden, table, **{CACHE: cache}, position_embeddings=tables)
             kept += {"table": [table], "hidden": [hidden]}.get(keeps, [])
         return BaseModelOutputWithPast(hidden, cache, (table, *kept))
 

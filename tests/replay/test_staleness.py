@@ -18,7 +18,7 @@ import portable_fusions as pf
 from portable_fusions.capture.watching import Watch
 from portable_fusions.compat import namespaces
 from tests.support.checks import thorough
-from tests.support.twins import CAPTURED, REPLAYED
+from tests.support.twins import CACHE, CAPTURED, REPLAYED
 
 ANEW = {CAPTURED: 1, REPLAYED: 1}
 
@@ -279,12 +279,13 @@ def test_a_loop_that_stops_early_runs_uncaptured(build):
 def test_a_loop_that_draws_random_numbers_draws_them_once(build, monkeypatch, trusted):
     twins = build(blocks=2)
 
-    def forward(self, input_ids, past_key_values=None, use_cache=None):
-        cache, hidden = past_key_values or transformers.DynamicCache(), self.embed_tokens(input_ids)
+    def forward(self, input_ids, use_cache=None, **given):
+        cache, *_ = *given.values(), transformers.DynamicCache()
+        hidden = self.embed_tokens(input_ids)
         tables = self.rotary_emb(hidden, torch.ones_like(input_ids))
         for each in self.layers:
             scale = torch.rand([]).item()
-            hidden = each(hidden, past_key_values=cache, position_embeddings=tables) * scale
+            hidden = each(hidden, **{CACHE: cache}, position_embeddings=tables) * scale
         return BaseModelOutputWithPast(hidden, cache)
 
     def run(model):

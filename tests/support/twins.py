@@ -1,6 +1,9 @@
 """A language model that is patched with graphs, beside its eager twin."""
 
+import inspect
+
 import torch
+import transformers
 
 import portable_fusions as pf
 from portable_fusions import device as devices
@@ -9,6 +12,8 @@ from portable_fusions.replay.decoder import NAME
 from tests.support.checks import assert_identical, counts
 
 CAPTURED, REPLAYED = "graph_capture", "graph_replay"
+_KEYWORDS = inspect.signature(transformers.LlamaModel.forward).parameters
+CACHE = "cache" if "cache" in _KEYWORDS else "past_key_values"
 
 
 class Twins:
