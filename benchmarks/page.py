@@ -18,7 +18,7 @@ KINDS = {
     "Language models": "qwen3|gpt|gemma|deepseek|granite",
     "Encoders": "",
 }
-LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "llama3-8b-batch", "qwen3-0.6b", "qwen2-0.5b")
+LANGUAGE = ("llama3-8b-prefill", "llama3-8b", "qwen3-0.6b")
 DECODERS = ("llama3-8b", "qwen3-0.6b")
 CONTENDERS = ("eager", "patched", "inductor")
 
@@ -51,13 +51,12 @@ def klein_table() -> str:
             f"{run[label]['differing_share']:.0%}",
             f"{other:.2f}" if (other := run[label]["other_kernel_ms"]) else "",
             f"{run[label]['peak_bytes'] / 2**20:,.0f}",
-            f"{run[label]['first_call_s']:.1f}" if run["cold"] else "",
         ]
         for run in map(record, (*KLEIN, "flux2-klein-4b-lora"))
         for label in filter(run.get, CONTENDERS)
     ]
     headers = ["Size", "Model", "Step, ms", "Speed-up", "Outputs that differ"]
-    return table([*headers, "Other kernels, ms", "Peak memory, MiB", "Cold first call, s"], rows)
+    return table([*headers, "Other kernels, ms", "Peak memory, MiB"], rows)
 
 
 def census() -> dict[str, dict[str, Any]]:
@@ -132,27 +131,59 @@ def pipeline_table() -> str:
     return table(["Part", "Eager / patched, ms"], [*rows, whole])
 
 
-def floor_table() -> str:
-    def norms(run: dict[str, Any]) -> list[str]:
-        """Where a norm's statistics are left to eager, the kernel's reason names that norm."""
-        calls = [call for call in run["report"]["calls"] if call["kernel"]]
-        in_two = {call["op"] for call in calls if "norm" in call["reason"]}
-        in_one = {call["op"] for call in calls if "norm" in call["op"]} - in_two
-        return [", ".join(f"`{op}`" for op in sorted(ops)) or "None" for ops in (in_one, in_two)]
+def replay_table() -> str:
+    """The models that gain at least a fifth from graphs."""
+    models = {name: x for each in census().values() for name, x in each.items()}
+    rows = [
+        [
+            f"`{name}`",
+            *(f"{gain(each, x, 'wall_ms'):.2f}" for x in ("patched", "graphs", "inductor")),
+        ]
+        for name, each in models.items()
+        if each["patched"]["wall_ms"] > 1.2 * each["graphs"]["wall_ms"]
+    ]
+    return table(["Model", "Patched", "With graphs", "Inductor"], rows)
 
+
+def first_calls_table() -> str:
+    rows = [
+        [
+            f"`{name}`",
+            *(
+                " / ".join(f"{each[x][key]:.1f}" for x in CONTENDERS[1:])
+                for key in ("cold_s", "warm_s")
+            ),
+        ]
+        for name, each in record("first-calls")["models"].items()
+    ]
+    return table(["Model", "Empty caches", "After a restart"], rows)
+
+
+def foreign_table() -> str:
     rows = [
         [
             run["device"]["registry"],
-            f"{run['eager']['step_ms']:.1f} / {run['patched']['step_ms']:.1f}",
-            f"{speedup(run, 'patched'):.2f}",
+            beside_eager(run["eager"]["step_ms"], run["patched"]["step_ms"]),
             f"{run['patched']['differing_share']:.0%}",
             f"{run['patched']['other_kernel_ms']:.1f}",
-            *norms(run),
+            str(len(run["orders_found"])),
         ]
-        for run in map(record, ("rocm-registry", "xpu-registry"))
+        for run in map(record, (KLEIN[0], "xpu-registry"))
     ]
-    headers = ["Registry", "Step, ms: eager / patched", "Speed-up", "Outputs that differ"]
-    return table([*headers, "Other kernels, ms", "In one pass", "In two"], rows)
+    headers = ["Registry", "Step, ms: eager / patched", "Outputs that differ"]
+    return table([*headers, "Other kernels, ms", "Orders found"], rows)
+
+
+def decoding_table() -> str:
+    rows = [
+        [
+            f"`{name.removesuffix('-decoding')}`",
+            beside_eager(each["eager"]["wall_ms"], each["graphs"]["wall_ms"]),
+            f"{each['graphs']['differing_share']:.0%}",
+        ]
+        for name, each in sorted(record("decoding")["models"].items())
+    ]
+    return table(["Model", "Eager / with graphs, ms", "Logits that differ"], rows)
 
 
 def language_table() -> str:
@@ -162,7 +193,7 @@ def language_table() -> str:
 
     rows = [
         [
-            f"`{run['model']}`" + (" `--no-cudnn`" if run["no_cudnn"] else ""),
+            f"`{run['model']}`",
             str(batch["batch"]),
             f"{run['tokens_in']:,} / {run['tokens_out']}",
             cell(batch, "prefill_ms"),
@@ -180,7 +211,7 @@ def language_table() -> str:
 def graphs_table() -> str:
     def column(run: dict[str, Any]) -> dict[str, str]:
         [batch] = run["batches"]
-        cost, later = batch["capture"], run["tokens_out"] - 1
+        later = run["tokens_out"] - 1
         runs = [batch[label] for label in ("eager", "patched", "static")]
         return {
             "Each later token, ms": beside_eager(*(each["token_ms"] for each in runs)),
@@ -189,8 +220,6 @@ def graphs_table() -> str:
             ),
             "Logits that differ": " / ".join(f"{each['differing_share']:.0%}" for each in runs),
             "Streaming the weights, ms": f"{run['weights_ms']:.1f}",
-            "Capture and check": f"{cost['seconds']:.2f} s, {cost['device_bytes'] >> 20:,} MiB",
-            "Loading and verifying its own kernels": f"{cost['kernel_seconds']:.2f} s",
         }
 
     columns = [column(record(f"{name}-graphs")) for name in DECODERS]
@@ -261,8 +290,8 @@ def scaling_table() -> str:
 
 
 def with_tables(page: str) -> str:
-    models = (summary_table, census_table, pipeline_table, klein_table, floor_table)
-    models += (language_table, graphs_table)
+    models = (summary_table, census_table, pipeline_table, klein_table, foreign_table)
+    models += (replay_table, first_calls_table, language_table, graphs_table, decoding_table)
     for make in (*models, linear_table, ops_table, memory_table, scaling_table):
         name = make.__name__.removesuffix("_table")
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{make()}\n", page)

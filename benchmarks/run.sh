@@ -1,5 +1,6 @@
 #!/bin/sh
-# Measures all that the tables of docs/performance.md show, into a folder of JSON records.
+# Measures all that the tables of docs/performance.md show, and graphs beside reduce-overhead, into
+# a folder of JSON records.
 # Run it from the repository's root. With less memory than an H200 has, lower each --at-once.
 set -eu
 records=${1:-$(dirname "$0")/records}
@@ -27,18 +28,13 @@ record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512
 record flux2-klein-4b-1024 compare flux2-klein-4b --inductor --profile
 record flux2-klein-4b-lora compare flux2-klein-4b --lora 16
 record flux2-klein-4b-pipeline compare flux2-klein-4b --prompt lighthouse
-for name in rocm xpu; do
-    (
-        export PORTABLE_FUSIONS_REGISTRY="$name"
-        record "$name-registry" compare flux2-klein-4b --profile
-    )
-done
+(
+    export PORTABLE_FUSIONS_REGISTRY=xpu
+    record xpu-registry compare flux2-klein-4b --profile
+)
 record llama3-8b-prefill compare llama3-8b --batches 1 --tokens-in 4096 --tokens-out 1 --rounds 8
 for model in llama3-8b qwen3-0.6b; do
-    record "$model" compare "$model" --batches 1 --rounds 2
-done
-record llama3-8b-batch compare llama3-8b --batches 8 --rounds 1 --no-cudnn
-for model in llama3-8b qwen3-0.6b; do
+    record "$model" compare "$model" --batches 1 --rounds 1
     record "$model-graphs" compare "$model" --graphs --static --batches 1 --rounds 2
 done
 record linear bench linear_swiglu --no-peers --rows 1 2 4 8 --weights 3072x1024 6912x1536 \
