@@ -6,20 +6,17 @@ and then timed one at a time, with the contenders taking turns.
 
 import argparse
 import json
-import os
 import re
 import signal
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import portable_fusions as pf
+from benchmarks import workers
 from benchmarks.zoo import CENSUS, ZOO, Builder
 from benchmarks.zoo.decoding import DECODING
 from portable_fusions.cli import common
@@ -33,6 +30,8 @@ BEYOND_INDUCTOR = "qwen3.5-9b", "granite4-h-micro", "vae-wan"
 _FIRST_CALLS, _SETTLING = {"graphs": 9}, 14
 _CONVOLUTIONAL = re.compile("Res(net|idual)Block")
 _ALL = ZOO | DECODING
+_MODULE = "benchmarks.census"
+_THREADS = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "OMP_NUM_THREADS": "1"}
 
 Run = Callable[[], torch.Tensor]
 
@@ -86,9 +85,10 @@ def peak_bytes(where: Device, run: Run) -> int | None:
     return before and (where.peak_memory() or 0) - before
 
 
-def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> dict[str, Any]:
+def measure(options: argparse.Namespace, wait: Callable[[], Any]) -> dict[str, Any]:
     """``NAME:float16`` chooses another dtype."""
-    where, (name, _, dtype) = common.choose_device(options.device), name.partition(":")
+    where, (name, _, dtype) = common.choose_device(options.device), options.worker.partition(":")
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
 
     def build(original: Any = None) -> Any:
         chosen = getattr(torch, dtype or "bfloat16")
@@ -125,22 +125,7 @@ def measure(name: str, options: argparse.Namespace, wait: Callable[[], Any]) -> 
         found.setdefault(label, {})["wall_ms"] = statistics.median(each[label] for each in rounds)
     for label, run in runs.items() if is_brief else ():
         found[label] |= {"peak_bytes": peak_bytes(where, run), "kernel_ms": kernel_ms(where, run)}
-    return found | {"versions": common.versions(), "device": common.describe_device(where)}
-
-
-def work(options: argparse.Namespace) -> None:
-    channel, sys.stdout = sys.stdout, sys.stderr
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-
-    def wait() -> None:
-        print("ready", file=channel, flush=True)
-        sys.stdin.readline()
-
-    with torch.no_grad():
-        found = measure(options.worker, options, wait)
-    common.choose_device(options.device).release_cached_memory()
-    print(json.dumps(found), file=channel, flush=True)
-    sys.stdin.readline()  # a process that ends would hold up the launches of the next
+    return found
 
 
 def lead(options: argparse.Namespace, caches: str) -> None:
@@ -148,24 +133,15 @@ def lead(options: argparse.Namespace, caches: str) -> None:
     record: dict[str, Any] = {"status": "failed", "commit": options.commit, "models": {}}
     batches = -(-len(names) // options.at_once)
 
-    def start(name: str) -> subprocess.Popen[str]:
-        variables = {
-            f"{each}_CACHE_DIR": tempfile.mkdtemp(dir=caches)
-            for each in ("TRITON", "TORCHINDUCTOR")
-        }
-        variables |= {"TORCHINDUCTOR_COMPILE_THREADS": "2", "OMP_NUM_THREADS": "1"}
-        command = sys.executable, "-m", "benchmarks.census", *sys.argv[1:], f"--worker={name}"
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, env=os.environ | variables, **pipes)
-
     for first in range(batches):
-        workers: Any = {name: start(name) for name in names[first::batches]}
-        for name in [name for name, each in workers.items() if each.stdout.readline()]:
-            print(file=workers[name].stdin, flush=True)
-            if line := workers[name].stdout.readline():
-                found = json.loads(line)
-                record |= {key: found.pop(key) for key in ("versions", "device")}
-                record["models"][name] = found
+        started: Any = {
+            name: workers.start(_MODULE, name, caches, **_THREADS) for name in names[first::batches]
+        }
+        for name in [name for name, each in started.items() if each.stdout.readline()]:
+            print(file=started[name].stdin, flush=True)
+            if line := started[name].stdout.readline():
+                record["models"][name], setting = json.loads(line)
+                record |= setting
             rows = [record["models"].get(each, {}) for each in names]
             exact = [x for x in options.contenders if x in ("patched", "graphs")]
             is_exact = all(
@@ -173,36 +149,26 @@ def lead(options: argparse.Namespace, caches: str) -> None:
             )
             record["status"] = "passed" if is_exact else "failed"
             options.out.write_text(json.dumps(record, indent=1) + "\n")
-        for each in workers.values():
+        for each in started.values():
             each.kill()
-        for each in workers.values():
+        for each in started.values():
             each.wait()
     sys.exit(record["status"] != "passed")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.census", description=__doc__)
-    parser.add_argument("out", type=Path, help="the JSON record to write")
+    parser = workers.parser_of(_MODULE, __doc__)
     parser.add_argument("--models", nargs="+", metavar="NAME[:DTYPE]", help="of the zoo (all)")
     parser.add_argument(
         "--contenders", nargs="+", choices=CONTENDERS, default=["patched", "inductor"]
     )
     parser.add_argument("--at-once", type=int, default=12, help="models on the GPU together (12)")
     parser.add_argument("--limit", type=int, default=300, help="seconds for first calls (300)")
-    parser.add_argument("--device", help="the first GPU by default")
-    parser.add_argument(
-        "--tiny", action="store_true", help="at a size for a CPU, to try the script"
-    )
     parser.add_argument("--commit", help="to name in the record")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := {each.partition(":")[0] for each in options.models or ()} - _ALL.keys():
         parser.error(f"no such model: {min(unknown)}; valid models: {', '.join(_ALL)}")
-    if options.worker:
-        work(options)
-    else:
-        with tempfile.TemporaryDirectory() as caches:
-            lead(options, caches)
+    workers.run(options, lead, measure)
 
 
 if __name__ == "__main__":
