@@ -10,7 +10,8 @@ from portable_fusions.kernels.orders import NormOrder, SumOrder
 
 
 @pytest.mark.parametrize(
-    ("name", "width", "helper"), [("llama_rms_norm", 64, "by_thread("), ("rms_norm", 3072, "")]
+    ("name", "width", "helper"),
+    [("llama_rms_norm", 64, "by_thread("), ("rms_norm", 3072, "sum_of_squares(")],
 )
 def test_waves_of_eight_lanes(name, width, helper, target):
     norms, sums = (NormOrder(1024, 8),), (SumOrder(256, 8),)

@@ -55,7 +55,8 @@ def test_filling_whole_rows_in_place_skips_the_others(rows, fused, randn, device
     def function(x, y, mask):
         return torch.bmm(x, y).masked_fill_(mask, -2), x.masked_fill_(~mask, 3) * 2
 
-    fusing.warm_call(function, (randn(2, 3, 8), randn(2, 8, 40), mask))
+    made = fusing.warm_call(function, (randn(2, 3, 8), randn(2, 8, 40), mask))
+    assert any("masked_fill" in (kernel or "") for kernel, _ in made)
     decision = fused(lambda x, mask: x.masked_fill_(mask, -2), randn(2, 3, 40), mask)
     assert "apart" in decision.source
 

@@ -127,10 +127,10 @@ def test_a_loop_over_tuples_is_replayed_unless_it_keeps_them(keeps, build, monke
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["bart", HYBRID, "t5"])
-def test_beam_search_which_replaces_what_the_cache_holds(name, of):
+@pytest.mark.parametrize(("name", "count"), [("bart", 5), (HYBRID, 5), ("t5", 7)])
+def test_beam_search_which_replaces_what_the_cache_holds(name, count, of):
     twins = of(name)
-    assert twins.check(twins.generate, batch=1, num_beams=2, count=7)[REPLAYED] >= 2
+    assert twins.check(twins.generate, batch=1, num_beams=2, count=count)[REPLAYED] >= 2
 
 
 def test_each_request_keeps_its_own_states(hybrid):
