@@ -80,7 +80,10 @@ def unpatch(model: Model) -> Model:
 def _is_inside_region(module: Module) -> bool:
     return any(
         isinstance(forward.group, Regions)
-        and (type(forward) is replay.OwnerForward or not getattr(forward.group, "is_owner", False))
+        and (
+            isinstance(forward, replay.OwnerForward)
+            or not getattr(forward.group, "is_owner", False)
+        )
         and module in other.modules()
         for other, forward in all_patched()
     )

@@ -21,7 +21,7 @@ from portable_fusions.backends import ipex
 from portable_fusions.capture import stretches
 from portable_fusions.cli.workloads import generation
 from portable_fusions.regions import paying
-from portable_fusions.replay import owners
+from portable_fusions.replay import joints
 from portable_fusions.replay import traces as replayed
 from portable_fusions.runtime import obstacles
 from portable_fusions.verify import gate, search, timing
@@ -119,7 +119,7 @@ def unlogged():
 def replaying(device, unprobed, monkeypatch):
     """For tests of ``graphs=True``."""
     monkeypatch.setattr(replayed, "measure_gain", lambda *contenders: 2.0)
-    monkeypatch.setattr(owners, "_MOST_TRACES", 0)  # a timing decides whether one is made
+    monkeypatch.setattr(joints, "_MOST_TRACES", 0)  # a timing decides whether one is made
     if device.type == "cpu":
         graphs.attach(monkeypatch)
     if not devices.of(device).has_graphs:

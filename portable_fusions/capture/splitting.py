@@ -61,6 +61,17 @@ def split(
     return made  # type: ignore[no-any-return]
 
 
+def whose(function: Any) -> tuple[Any, ...]:
+    """What a split takes from a function, and so goes stale with."""
+    return function.__code__, function.__defaults__, function.__kwdefaults__
+
+
+def is_made_from(known: tuple[Any, ...], function: Any) -> bool:
+    code, defaults, keywords = known
+    is_same = code is function.__code__ and defaults is function.__defaults__
+    return is_same and keywords is function.__kwdefaults__
+
+
 def _code(text: str, at: ast.AST) -> Any:
     """Statements of our own, which are never a step."""
     statements = ast.parse(text).body

@@ -16,6 +16,7 @@ import torch
 from portable_fusions import backends, device
 from portable_fusions.capture import audit, trust
 from portable_fusions.capture.graphs import Compiled
+from portable_fusions.capture.shortcut import Shortcut
 from portable_fusions.compat import dynamo, fidelity, traced_value
 from portable_fusions.compat.frames import Cursor
 from portable_fusions.runtime.plans import Plan
@@ -27,7 +28,7 @@ _instead: ContextVar[Callable[[torch.fx.Graph, Sequence[Any]], Any] | None]
 _instead = ContextVar("portable_fusions.instead", default=None)
 
 
-class _Planned(Exception):
+class _Stopped(Exception):
     """Ends a call before its graph has run."""
 
 
@@ -44,20 +45,26 @@ class Trace:
         self.is_trusted = False
         self.race: Any = None  # its owner's, while that times it
         self.devices: set[device.Device] = set()
+        self._branches: list[Any] = []
+        shortcut = Shortcut() if cursor and cursor.condition_of else None
+        settler = functools.partial(shortcut.settler, args=call[1]) if shortcut else None
         try:
             backend = fidelity.faithful(
                 functools.partial(self._backend, bool(cursor)), None, cursor
             )
-            traced = dynamo.Translation(backend, shapes, *call)
+            traced = dynamo.Translation(backend, shapes, *call, settler=settler)
         except Exception as error:
             raise Unsupported(_reason(error)) from None
         self.fits, self.run, self.is_dead = traced.fits, traced.run, traced.is_dead
+        if shortcut:
+            guards = functools.partial(shortcut.fits, traced.fits, traced.fits_the_rest)
+            self.fits = functools.partial(_takes_branches, guards, self._branches)
 
     def _backend(
         self, is_modules: bool, module: torch.fx.GraphModule, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
         graph, unwinding = module.graph, trust.secure(module.graph, stock.as_last_seen)
-        self.devices = device.of_tensors(inputs)
+        self.devices, self._branches = device.of_tensors(inputs), fidelity.findings().branches
         self.fault = fidelity.findings().effect or _subclass_in(inputs)
         try:
             if self.fault is None:
@@ -106,24 +113,37 @@ class Trace:
             )
         self.is_trusted = not self.fault
 
-    def plans(self, *call: Any) -> list[Plan]:
-        """Those that a call that fits would follow. Nothing of the function's own is run."""
-        if self.fault or self.compiled is None:
-            raise Unsupported(self.fault)
-        compiled, found = self.compiled, []
+    def inputs(self, *call: Any) -> Sequence[Any]:
+        """Those of its graph, for a call that fits. Nothing of the function's own is run."""
 
-        def plan(graph: torch.fx.Graph, inputs: Sequence[Any]) -> None:
-            found.extend(compiled.plans(inputs))
-            raise _Planned
+        def stop(graph: torch.fx.Graph, inputs: Sequence[Any]) -> None:
+            raise _Stopped(inputs)
 
         try:
-            self._run_instead(plan, *call)
-        except _Planned:
-            return found
+            self._run_instead(stop, *call)
+        except _Stopped as stopped:
+            return stopped.args[0]  # type: ignore[no-any-return]
+        raise Unsupported("it makes no tensor")
+
+    def plans(self, *call: Any) -> list[Plan]:
+        """Those that such a call would follow."""
+        if self.fault or self.compiled is None:
+            raise Unsupported(self.fault)
+        inputs = self.inputs(*call)
+        try:
+            return self.compiled.plans(inputs)
         except Exception as error:
             reason = "only a call can tell, as when it reads a tensor's value"
             raise Unsupported(f"{reason} ({first_line(error)})") from None
-        raise Unsupported("it makes no tensor")
+
+
+def _takes_branches(
+    guards: Callable[..., bool], branches: list[Any], function: Any, args: Any, kwargs: Any
+) -> bool:
+    if not guards(function, args, kwargs):
+        return False
+    variables = {"function": function, "args": args, "kwargs": kwargs}
+    return all(condition(variables) is truth for condition, truth in branches)
 
 
 def _reason(error: BaseException) -> str:

@@ -49,6 +49,16 @@ def functions_in(value: Any) -> list[Any]:
     return [value]
 
 
+def is_versioned(container: Any) -> bool:
+    """Whether its version is the best way to notice a change to what it now holds.
+
+    That would miss the order of an ``OrderedDict``, and an ``update`` of any other empty dict.
+    """
+    if isinstance(container, OrderedDict):
+        return not container and namespaces.ARE_VERSIONS_FREE
+    return isinstance(container, dict) and bool(container)
+
+
 class Watch:
     """Reads through it are remembered. It ``holds`` while each would give the same again.
 
@@ -77,7 +87,7 @@ class Watch:
             return (
                 (writes == self._writes or self._dicts_hold(writes))
                 and all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
-                and (not self._objects or self._objects_hold())
+                and (not (self._objects or self._empty) or self._objects_hold())
             )
         except (RuntimeError, TypeError, ValueError):  # tensors were compared, or a cell is empty
             return False
@@ -88,18 +98,19 @@ class Watch:
         for place, version in enumerate(versions if versions != self._versions else ()):
             if version == self._versions[place]:
                 continue
-            now = self._dicts[place]
-            entries, whole = self._entries[id(now)], self._wholes.get(id(now), {})
-            if any(now.get(key, ABSENT) is not was for key, was in [*entries.items()]):
+            if not self._is_alike(now := self._dicts[place]):
                 return False
-            if whole and not _are_alike(now, whole):
-                return False
-            if all(now[key] is was for key, was in whole.items()):
+            if all(now[key] is was for key, was in self._wholes.get(id(now), {}).items()):
                 self._versions[place] = version
             else:  # an equal object in place of a watched one can change, or go, unnoticed
                 writes = None
         self._writes = writes
         return True
+
+    def _is_alike(self, now: dict[Any, Any]) -> bool:
+        entries, whole = self._entries[id(now)], self._wholes.get(id(now))
+        is_same = all(now.get(key, ABSENT) is was for key, was in [*entries.items()])
+        return is_same and (whole is None or _are_alike(now, whole))
 
     def _objects_hold(self) -> bool:
         return (
@@ -148,9 +159,9 @@ class Watch:
 
     def _remember(self, container: Any) -> None:
         is_dict = isinstance(container, dict)
-        if not container:  # a dict's version would miss an `update`
+        if not container and not is_versioned(container):
             self._empty.append(container)
-        elif is_dict and not isinstance(container, OrderedDict):  # whose version misses its order
+        elif is_versioned(container):
             self._entries_of(container)
             self._wholes[id(container)] = dict(container)
         else:

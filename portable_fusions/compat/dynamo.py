@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -31,7 +32,7 @@ from torch._dynamo import (
 )
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 
-from portable_fusions.compat import fidelity, locks, namespaces
+from portable_fusions.compat import fidelity, guarding, locks, namespaces
 
 _MOST_RESTARTS = 100
 _SETTINGS = {
@@ -72,9 +73,16 @@ class Translation:
     """Traces ``function(*args, **kwargs)`` in one graph, or raises. None of its code is run.
 
     ``run(function, args, kwargs)`` then calls what ``backend`` has made of the graph.
+    ``settler`` is given the trace's globals. ``fits_the_rest`` then skips the guards that it takes.
     """
 
-    def __init__(self, backend: Callable[..., Any], shapes: Shapes, *call: Any) -> None:
+    def __init__(
+        self,
+        backend: Callable[..., Any],
+        shapes: Shapes,
+        *call: Any,
+        settler: Callable[[dict[str, Any]], guarding.Settler] | None = None,
+    ) -> None:
         code = _enter.__code__
         scope: dict[str, Any] = {"__builtins__": vars(builtins), "__name__": __name__}
         variables = dict(zip(code.co_varnames, call, strict=True))
@@ -92,7 +100,10 @@ class Translation:
             try:
                 with _thread_prepared(), torch._dynamo.config.patch(_SETTINGS):
                     bytecode = _translate(code, scope, variables, backend, outputs)
-                manager = _Guards(code, outputs[-1])
+                manager = rest = _Guards(code, outputs[-1])
+                if settler:
+                    guarding.drop_settled(outputs[-1], settler(scope))
+                    rest = _Guards(code, outputs[-1])
             finally:
                 _let_go(variables, outputs)
                 del known[key]
@@ -102,21 +113,24 @@ class Translation:
         bare: Any = {name: eval_frame.innermost_fn(scope.pop(name)) for name in graphs}
         bare |= {name: _UTILS for name, value in scope.items() if value is utils}
         self.run = types.FunctionType(bytecode, scope | bare)
-        self._manager = manager.guard_manager  # which owns the root
-        self._check, self._departed = self._manager.root.check, manager.departed
-        self._identities = manager.identities  # a weak reference must live to call back
-
-    def fits(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if eval_frame._stance.stance == "force_eager":
-            return False
-        namespaces.excuse(kwargs)  # whose version a guard reads
-        with _checking:
-            is_alike = self._check({"function": function, "args": args, "kwargs": kwargs})
-        return is_alike and not self._departed
+        self._departed = manager.departed
+        self.fits = functools.partial(_fits, manager.kept(), self._departed)
+        self.fits_the_rest = functools.partial(_fits, rest.kept(), self._departed)
 
     def is_dead(self) -> bool:
         """Whether an object that it knows by its address has been freed."""
         return bool(self._departed)
+
+
+def _fits(
+    kept: tuple[Any, ...], departed: list[Any], function: Any, args: Any, kwargs: dict[str, Any]
+) -> bool:
+    if eval_frame._stance.stance == "force_eager":
+        return False
+    namespaces.excuse(kwargs)  # whose version a guard reads
+    with _checking:
+        is_alike = kept[0]({"function": function, "args": args, "kwargs": kwargs})
+    return is_alike and not departed
 
 
 def _let_go(variables: dict[str, Any], outputs: list[Any]) -> None:
@@ -148,6 +162,10 @@ class _Guards(guards.CheckFunctionManager):
         self.identities: list[Any] = []
         output.skip_guards_check = True  # they may fail already, by another thread's doing
         super().__init__(code, output)
+
+    def kept(self) -> tuple[Any, ...]:
+        """The check, its owner, and weak references, which must live to call back."""
+        return self.guard_manager.root.check, self.guard_manager, self.identities
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         if type(obj).__weakrefoffset__:

@@ -33,7 +33,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables import torch as torch_variables
 
-from portable_fusions.compat import aten, traced_value
+from portable_fusions.compat import aten, following, traced_value
 from portable_fusions.compat.frames import Cursor
 from portable_fusions.compat.namespaces import TENSOR_FACTS, home_of, module_of
 
@@ -81,13 +81,14 @@ class Refusal(exc.Unsupported):
 class Findings:
     """What a trace has met. ``contexts`` are the kinds of ``with`` block in it.
 
-    It holds only while its ``tests`` do.
+    It holds only while its ``tests`` do, and for calls whose variables take its ``branches``.
     """
 
     on_break: Callable[[str], None] | None
     cursor: Cursor | None
     contexts: set[str] = dataclasses.field(default_factory=set)
     tests: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
+    branches: list[tuple[Callable[[Any], bool], bool]] = dataclasses.field(default_factory=list)
     effect: str | None = None
     refusal: Refusal | None = None
     raised: list[Exception] = dataclasses.field(default_factory=list)  # by the traced code
@@ -179,6 +180,8 @@ def _step(stock: Any, frame: Any) -> Any:
     found = findings()
     if found.cursor and not found.refusal and (reason := found.cursor.refusal(frame)):
         raise Refusal(reason)
+    if found.cursor and found.cursor.condition_of:
+        following.prepare(frame, found.cursor.condition_of, found.branches)
     goes_on = found.refusal or stock(frame)
     if found.refusal:  # Dynamo has caught it, and tried another way
         raise found.refusal
@@ -272,6 +275,8 @@ def _call_torch(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> A
     name = getattr(function, "__name__", "")
     if torch_variables.tracing_state_functions().get(function) and caller != "portable_fusions":
         return constant.ConstantVariable.create(False)  # such as is_compiling()
+    if name == "is_current_stream_capturing" and getattr(findings().cursor, "condition_of", None):
+        return following.answer_of(function, tx, findings().tests)
     if function in _DECOMPOSED_FUNCTIONS:
         return _as_one_call(tx, function, args, kwargs)
     if isinstance(function, types.FunctionType) and home_of(function) != "torch":

@@ -40,11 +40,13 @@ class Cursor:
 
     ``objection`` says why a module must be called from Python, and ``culprit`` is the one that it
     has named. ``varying`` has classes, each with an attribute that differs in all its instances.
+    A whole model's trace has ``condition_of``, by which it may follow a branch on a tensor.
     """
 
     objection: Callable[[torch.nn.Module], str | None]
     varying: Collection[tuple[type, str]]
     is_renamed: bool = False
+    condition_of: Callable[[torch.fx.Node], Callable[[Any], bool] | None] | None = None
     frame: Any = None
     culprit: torch.nn.Module | None = None
     _rounds: Counter[Any] = dataclasses.field(default_factory=Counter)

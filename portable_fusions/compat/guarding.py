@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import re
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +28,59 @@ _UNIQUE = (
 )
 
 
+class Question(enum.Enum):
+    """What a guard asks of its object."""
+
+    IDENTITY = enum.auto()  # or its class, or a function's code
+    PRESENCE = enum.auto()
+    VALUE = enum.auto()
+    KEYS = enum.auto()  # or its length
+    LAYOUT = enum.auto()
+
+
+# Whether a guard on the objects with these spellings is taken over.
+Settler = Callable[[list[str], Question], bool]
+
+_QUESTIONS = {
+    **dict.fromkeys(_OF_IDENTITY, Question.IDENTITY),
+    **dict.fromkeys(("TYPE_MATCH", "NN_MODULE", "NONE_MATCH", "BOOL_MATCH"), Question.IDENTITY),
+    **dict.fromkeys(("CONSTANT_MATCH", "EQUALS_MATCH"), Question.VALUE),
+    **dict.fromkeys(("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"), Question.KEYS),
+    **dict.fromkeys(("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"), Question.KEYS),
+    **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS"), Question.KEYS),
+    "NOT_PRESENT_IN_GENERIC_DICT": Question.KEYS,
+    "HASATTR": Question.PRESENCE,
+    "TENSOR_MATCH": Question.LAYOUT,
+}
+
+
+def drop_settled(output: Any, settles: Settler) -> None:
+    """Take those guards from a trace whose guards have been built once."""
+
+    def is_settled(guard: Any) -> bool:
+        kind, names = guard.inner_create_fn().__name__, _names(guard)
+        if kind == "NOT_PRESENT_IN_GENERIC_DICT":
+            names = [f"object.__getattribute__({guard.name}, '__dict__')"]
+        return guard.create_fn is _skip or (kind in _QUESTIONS and settles(names, _QUESTIONS[kind]))
+
+    kept = output.guards.inner
+    output.guards.inner = type(kept)([each for each in kept if not is_settled(each)])
+
+
+def _names(guard: Any) -> list[str]:
+    other = getattr(guard.create_fn, "keywords", {}).get("source_b")
+    return [guard.name, *([_guards.Guard(other, _skip).name] if other else [])]
+
+
+def reader_of(placeholder: torch.fx.Node) -> Callable[[dict[str, Any]], Any] | None:
+    """From a call's variables to that input of its graph, if they alone lead to it."""
+    argument = placeholder.meta.get("grapharg")
+    if argument is None or argument.source is None or argument.pass_arg_as_tensor:
+        return None
+    name = _guards.Guard(argument.source, _skip).name
+    return eval(f"lambda L: {name}", {}) if name.startswith("L[") else None
+
+
 def add_guards(
     make: Callable[[list[Any], list[types.CodeType], list[Read]], list[Any]], *, has_grad: bool
 ) -> None:
@@ -38,12 +93,12 @@ def add_guards(
     """
     output = symbolic_convert.InstructionTranslator.current_tx().output
     existing, followed = output.guards, output.tracing_context.traced_code
-    reads: list[Read] = []  # Dynamo may build twice
+    tests: list[Callable[[], bool]] = []  # from the first build, which has all guards
 
     def build(maker: Any, _: Any) -> None:
         # It would skip all of a module's guards while none of its dicts is written to.
         maker.guard_manager.find_tag_safe_roots = lambda: None
-        values = []
+        values, reads, orders = [], list[Read](), {}
         for guard in existing:
             found = _global_reads(guard, maker.scope["G"])
             reads.extend(found or ())
@@ -61,7 +116,12 @@ def add_guards(
             elif _has_twins(value, is_constant=kind in ("CONSTANT_MATCH", "EQUALS_MATCH")):
                 test = functools.partial(_reads, value, repr(value))
                 _require(maker.get_guard_manager(guard), test)
-        tests = make(values, followed, reads)
+            if issubclass(type(value), OrderedDict) and len(value) > 1:
+                orders[guard.name] = [*value]
+        for name, keys in orders.items():  # Dynamo's guards go by the order of the dict beneath
+            read = eval(f"lambda L: {name}", {**guards._get_closure_vars(), "G": maker.scope["G"]})
+            _require(maker.guard_manager.root, functools.partial(_has_order, read, keys))
+        tests[:] = tests or make(values, followed, reads)
         _require(maker.guard_manager.root, functools.partial(_all_hold, tests))
 
     existing.add(_guards.Guard(source.LocalSource(""), build))  # whose name is sorted first
@@ -83,9 +143,8 @@ def _global_reads(guard: Any, scope: dict[str, Any]) -> list[Read] | None:
     """The way to its objects, if that leads through Python modules alone and each is unique."""
     if guard.inner_create_fn().__name__ not in _OF_IDENTITY:
         return None
-    other = getattr(guard.create_fn, "keywords", {}).get("source_b")
     found: list[Read] = []
-    for name in [guard.name, *([_guards.Guard(other, _skip).name] if other else [])]:
+    for name in _names(guard):
         if not _GLOBAL.fullmatch(name):
             return None
         _, first, *rest = re.findall(r"\w+", name)
@@ -129,6 +188,13 @@ def _all_hold(tests: list[Callable[[], bool]], variables: Any) -> bool:
         if not test():
             return False
     return True
+
+
+def _has_order(read: Callable[[Any], Any], keys: list[Any], variables: Any) -> bool:
+    try:
+        return [*read(variables)] == keys
+    except Exception:  # the guards on the way to it run later
+        return False
 
 
 def _reads(known: Any, text: str, value: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 _module_globals = vars(torch.nn.modules.module)
+LOOK_UP = torch.nn.Module.__getattr__
+TABLES = "_parameters", "_buffers", "_modules"  # in which that looks, in turn
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -74,13 +74,18 @@ class _Counter:
 # Equal for as long as no dict is written whose version has been read. From Python 3.12 on, writes
 # to other dicts leave it alone, so one look can stand for a thousand versions.
 writes: Callable[[], object] = _counter if (_counter := _Counter()).sees_other_dicts() else object
+ARE_VERSIONS_FREE = sys.version_info >= (3, 12) and writes is _counter
 excuse: Callable[[dict[Any, Any]], object] = _counter.excuse if sys.version_info >= (3, 12) else id
 
 
 def mutable_namespace(kind: type) -> dict[str, Any] | None:
     """The dict behind a class's read-only ``__dict__``, or None if the class cannot change."""
     is_mutable = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE
-    return gc.get_referents(vars(kind))[0] if is_mutable else None
+    return behind(vars(kind)) if is_mutable else None
+
+
+def behind(proxy: types.MappingProxyType[str, Any]) -> Any:
+    return gc.get_referents(proxy)[0]
 
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9

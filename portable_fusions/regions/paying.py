@@ -17,7 +17,7 @@ from portable_fusions.spec import PLAIN
 
 _FEWEST_ELEMENTS = 2**20  # for which one op's quicker kernel makes up for the guards
 _FEWEST_BYTES = 2**23  # of fused work, below which the host's time alone decides
-_FEWEST_REPLAYED = 6  # calls, which take the host longer than guards and a replay
+FEWEST_REPLAYED = 6  # calls, which take the host longer than guards and a replay
 WARM, _TIMED = 64, 12  # calls of a trace before it is timed, and then of each contender
 
 
@@ -69,8 +69,8 @@ class Payoff:
     def pays(self, trace: Any, args: Any, kwargs: Any, *, is_replayed: bool) -> bool:
         """Going by what a new trace fuses, or replays. A small one gets a race."""
         calls = trace.compiled.calls_fused if trace.compiled else 0
-        if is_replayed and trace.compiled and trace.compiled.calls_made >= _FEWEST_REPLAYED:
-            calls = _FEWEST_REPLAYED
+        if is_replayed and trace.compiled and trace.compiled.calls_made >= FEWEST_REPLAYED:
+            calls = FEWEST_REPLAYED
         if calls < 2 and not self._needs(_FEWEST_ELEMENTS if calls else math.inf, args, kwargs):
             return False
         trace.race = Race(elements(args, kwargs) * _FEWEST_BYTES / trace.compiled.bytes_fused)

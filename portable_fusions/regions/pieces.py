@@ -223,11 +223,8 @@ class Region:
         return result
 
     def _present_split(self) -> _Split | None:
-        function = self._function
-        whose = function.__code__, function.__defaults__, function.__kwdefaults__
         for split in self._splits:
-            code, defaults, keywords = split.whose
-            is_same = code is whose[0] and defaults is whose[1] and keywords is whose[2]
+            is_same = splitting.is_made_from(split.whose, self._function)
             if is_same and (not split.hooks or all(map(Break.lasts, split.hooks))):
                 return split
         return None
@@ -301,7 +298,7 @@ class Region:
 
         made = breaks and splitting.split(function, [*breaks], piece, self._group.enter)
         if made:
-            whose = function.__code__, function.__defaults__, function.__kwdefaults__
+            whose = splitting.whose(function)
             hooks = [each for each in breaks.values() if each.module]
             self._splits = _Split(made, whose, breaks, hooks, pieces), *self._splits[:3]
         return bool(made)

@@ -9,14 +9,13 @@ from typing import Any
 from portable_fusions.device import Device
 
 _FIRST = 4  # call that is timed. Each later one is at the next power of two
-_SLACK = 1.15
 
 
 class Pace:
     """A GPU that keeps up with the host takes no longer over a call than the host does."""
 
-    def __init__(self) -> None:
-        self._calls = 0
+    def __init__(self, slack: float = 1.15) -> None:
+        self._slack, self._calls = slack, 0
         self._latest: tuple[Any, Any, float] | None = None
 
     def is_due(self) -> bool:
@@ -34,6 +33,6 @@ class Pace:
             return False
         start, end, host_ms = self._latest
         try:
-            return bool(start.elapsed_time(end) < _SLACK * host_ms)
+            return bool(start.elapsed_time(end) < self._slack * host_ms)
         except RuntimeError:  # the device is still at it, or gives no timing
             return False

@@ -19,13 +19,14 @@ from portable_fusions.compat import aten, module_state, namespaces
 from portable_fusions.device import Device
 from portable_fusions.regions import reasons
 from portable_fusions.regions.forwards import needs_gradients
-from portable_fusions.regions.roots import Root, RootForward
+from portable_fusions.regions.roots import RootForward
 from portable_fusions.replay import caches, pools, steps
 from portable_fusions.replay.budget import tick
 from portable_fusions.replay.capture import Capture, Observed, observe
 from portable_fusions.replay.epochs import MOST_CAPTURES, Entry, Epoch
 from portable_fusions.replay.inputs import Inputs
 from portable_fusions.replay.layers import is_hooked, name_of_layers
+from portable_fusions.replay.owners import Owner, OwnerForward
 from portable_fusions.replay.steps import Step
 from portable_fusions.runtime import ledger, modes, obstacles
 from portable_fusions.runtime.ledger import Outcome
@@ -60,7 +61,7 @@ class Cost(NamedTuple):
     kernel_seconds: float
 
 
-class Decoder(Root):
+class Decoder(Owner):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.outcome = Outcome(Counter([_REPLAY]))
@@ -69,10 +70,10 @@ class Decoder(Root):
         self.costs: dict[int, Cost] = {}  # the latest for each batch size
 
     def summary(self) -> Outcome | None:
-        return self.outcome
+        return (not self.costs and super().summary()) or self.outcome
 
 
-class DecoderForward(RootForward):
+class DecoderForward(OwnerForward):
     __slots__ = ()
 
     def retire(self) -> None:
@@ -89,21 +90,24 @@ class DecoderForward(RootForward):
             has_changed = has_changed or not epoch.layers.is_configured_alike()
         if has_changed or (epoch and epoch.budget is not budget):
             epoch = group.epoch = None  # which lets go of replaced weights
-        if tokens is not None and budget:
+        if tokens is None:
+            return super().compute(module, group, args, kwargs)
+        uncaptured = functools.partial(RootForward.compute, self, module, group, args, kwargs)
+        if budget:
             if (reason := _obstacle(module, tokens, _named(module, args, kwargs))) is None:
                 epoch = group.epoch = epoch or Epoch(module, budget)
                 # Layers that change at every step would otherwise be captured at every step.
                 is_restless = has_changed and follows_step
                 if epoch.may_draw and not epoch.refusal:  # a step that starts over would draw twice
                     _count(Decision(None, "its loop may draw random numbers"))
-                    before, result = _random_state(), super().compute(module, group, args, kwargs)
+                    before, result = _random_state(), uncaptured()
                     epoch.may_draw = _random_state() != before
                     return result
                 if not (epoch.refusal or is_restless):
                     return _run_deferred(module, group, epoch, args, kwargs)
                 reason = epoch.refusal or "its layers have just changed"
             _count(Decision(None, reason))
-        return super().compute(module, group, args, kwargs)
+        return uncaptured()
 
 
 def _count(decision: Decision) -> None:
@@ -143,7 +147,8 @@ def _obstacle(module: Any, tokens: torch.Tensor, kwargs: Mapping[str, Any]) -> s
     if module_state.has_global_forward_hooks():  # the watch sees the layers' own
         return "a global module hook is registered"
     for options in (kwargs, vars(module.config)):
-        if any(key.lstrip("_").startswith("output_") and options[key] for key in options):
+        flags = [key for key in options if "output_" in key]
+        if any(key.lstrip("_").startswith("output_") and options[key] for key in flags):
             return "hidden states or attention weights are asked for"
     return f"the batch has more than {MOST_ROWS} rows" if len(tokens) > MOST_ROWS else None
 

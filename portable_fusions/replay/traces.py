@@ -6,7 +6,7 @@ is found by the addresses of the weights that it reads, and so is never stale.
 
 from __future__ import annotations
 
-import functools
+import itertools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from portable_fusions import compat, costs, device
 from portable_fusions.compat import aten
 from portable_fusions.device import Device
-from portable_fusions.replay import ahead, pools, purity
+from portable_fusions.replay import pools, purity
 from portable_fusions.replay.budget import GRAPH_BYTES, Budget, Held, tick
 from portable_fusions.replay.buffers import Buffers
 from portable_fusions.runtime import ledger, modes, obstacles
@@ -27,7 +27,9 @@ _CALLS = 3  # of one layer before a capture. Its plans have settled by then
 _CALLS_WITHOUT_WEIGHTS = 256  # which is more than a model has layers
 _MOST_FORMS, _MOST_ALIKE, _MOST_LAYERS = 128, 8, 1024
 _LEAST_GAIN, _LONGEST_PAUSE = 1.05, 31
+_IN_A_ROW = 4  # calls that are timed, as a model makes those of its blocks
 _FINDING_SECONDS = 30e-6  # a graph, and taking a turn
+_NO_FASTER = "a replay is no faster"
 _REPLAYED = Decision("graph_replay", "identical to the uncaptured call on this device")
 
 _address = torch.Tensor.data_ptr
@@ -45,6 +47,11 @@ def _settings() -> tuple[Any, ...]:
     )
 
 
+def _is_fixed(node: torch.fx.Node) -> bool:
+    traced = compat.traced_value(node)
+    return traced is not None and all(type(x) is int for x in (*traced.shape, *traced.stride()))
+
+
 class _Form(Held):
     """One trace's calls that differ only in their data and in the addresses of their weights.
 
@@ -59,7 +66,7 @@ class _Form(Held):
         self.calls: dict[tuple[int, ...], int] = {}
         self.graphs: dict[tuple[int, ...], Any] = {}
         self.buffers: Buffers | None = None
-        self.is_refused = False
+        self.refusal: str | None = None
 
     def drop(self) -> None:
         """It must then come more often, or a small budget would capture all the time."""
@@ -67,18 +74,22 @@ class _Form(Held):
         self.calls, self.graphs, self.buffers = {}, {}, None
         self.wanted *= 4
 
-    def replay(self, layer: tuple[int, ...], inputs: Any) -> tuple[Any, Any] | None:
-        """That layer's graph and its results, if it has one that may run now."""
+    def replay(self, layer: tuple[int, ...], inputs: Any) -> list[Any] | None:
+        """The results of that layer's graph, if it has one that may run now."""
         pool = pools.pool_of(self.where)
         if pool.is_in_turn() or self.where.is_capturing():
             return None
         with pool.turn():
             graph, buffers = self.graphs.get(layer), self.buffers
-            return (graph, buffers.around(graph.replay, inputs)) if buffers and graph else None
+            return buffers.around(graph.replay, inputs) if buffers and graph else None
+
+
+class Declined(Exception):
+    """A trace that stands for blocks has no graph for this call. Nothing has run."""
 
 
 class Replays(Budget):
-    """One model's graphs. ``count`` is that of their replays."""
+    """One model's graphs. ``count`` is that of their replays, and of calls too long to need one."""
 
     count = 0
 
@@ -95,26 +106,43 @@ class Replayer:
         self._entry = ledger.entry(name, _REPLAYED)
         self._forms: dict[Hashable, list[_Form]] = {}
         self._where: Device | None = None
-        self._is_pure = self._is_refused = self._may_start_ahead = False
+        self._is_pure = self._is_refused = False
+        self._stands_for_blocks = False
         self._in_vain = 0  # calls in a row with no graph to hope for
         self._pause = 0  # calls to pass over
-        self.lookahead = ahead.Lookahead()
         self.note: str | None = None
+
+    def stand_for_blocks(self, inputs: Sequence[Any]) -> bool:
+        """Before its first call, and whether it can. It then raises :class:`Declined` for a call
+        whose capture has failed, and keeps a graph for any gain, since the blocks have guards too.
+        """
+        self._stands_for_blocks = True
+        try:
+            if self._sort(inputs):
+                with ledger.suspended():
+                    purity.require(*self._traced, inputs)
+                self._is_pure = True
+        except Exception as error:
+            self._is_refused, self.note = True, pools.reason_of(error)
+        return not self._is_refused
 
     def _sort(self, inputs: Sequence[Any]) -> Device | None:
         """By how each input reaches a graph. Dynamo passes a float that changes as a tensor."""
-        names = [node.name for node in self._traced[1].find_nodes(op="placeholder")]
+        nodes = self._traced[1].find_nodes(op="placeholder")
         tensors = {i: each for i, each in enumerate(inputs) if isinstance(each, torch.Tensor)}
         self._floats = [
             i for i, x in tensors.items() if (x.is_cpu, x.ndim, x.dtype) == (True, 0, torch.float64)
         ]
         self._numbers = [i for i in range(len(inputs)) if i not in tensors]
-        self._tensors = [i for i in tensors if i not in self._floats]
-        self._weights = [
-            i for i in self._tensors if "_parameters_" in names[i] or "_buffers_" in names[i]
+        others = dict.fromkeys(i for i in tensors if i not in self._floats)
+        self._are_weights = [
+            i in others and ("_parameters_" in node.name or "_buffers_" in node.name)
+            for i, node in enumerate(nodes)
         ]
-        self._copied = [i for i in self._tensors if i not in self._weights]
-        places = device.of_tensors(tensors[i] for i in self._tensors)
+        self._copied = [i for i in others if not self._are_weights[i]]
+        # The guards have seen to the layouts of the rest.
+        self._compared = [i for i in others if not (self._are_weights[i] and _is_fixed(nodes[i]))]
+        places = device.of_tensors(tensors[i] for i in others)
         is_plain = not obstacles.in_arguments([*tensors.values()])
         if (
             len(places) != 1
@@ -131,37 +159,27 @@ class Replayer:
 
     def __call__(self, *inputs: Any) -> Any:
         self._pause -= 1
+        self._replays.count += self.note == _NO_FASTER
         where = None if self._is_refused or self._pause >= 0 else self._where or self._sort(inputs)
         if where is None:
             return self._run(*inputs)
         form = self._form(inputs, where)
-        if not form or form.is_refused:  # looking for a form takes time too
+        if self._stands_for_blocks and form and form.refusal not in (None, _NO_FASTER):
+            raise Declined
+        if not form or form.refusal:  # looking for a form takes time too
             self._in_vain += 1
             self._pause = min(self._in_vain - _MOST_ALIKE, _LONGEST_PAUSE)
             return self._run(*inputs)
         self._in_vain = 0
-        layer = tuple([_address(inputs[i]) for i in self._weights])
+        layer = tuple(map(_address, itertools.compress(inputs, self._are_weights)))
         form.used = tick()
-        if (graph := form.graphs.get(layer)) is None:
+        if layer not in form.graphs:
             return self._run_uncaptured(form, layer, inputs)
-        call = ahead.current.get()
-        call = call if call and call.lookahead is self.lookahead else None
-        if call and call.has_run(graph, inputs):
-            results = call.results
-        elif replayed := form.replay(layer, inputs):
-            results = replayed[1]
-        else:
+        if (results := form.replay(layer, inputs)) is None:
             return self._run(*inputs)
-        if call and self._may_start_ahead:  # a stale graph must not fail where the model would not
-            guess = functools.partial(self._guess, form, layer, call.given, inputs)
-            self.lookahead.note(call, (form, layer), guess)
         self._replays.count += 1
         ledger.count(self._entry)
         return results
-
-    def _guess(self, form: _Form, layer: Any, given: list[Any], inputs: Any) -> ahead.Guess:
-        copied, weights = {i: inputs[i] for i in self._copied}, [inputs[i] for i in self._weights]
-        return ahead.Guess(functools.partial(form.replay, layer), given, copied, weights)
 
     def _run_uncaptured(self, form: _Form, layer: Any, inputs: Any) -> Any:
         where, pool = form.where, pools.pool_of(form.where)
@@ -185,7 +203,7 @@ class Replayer:
             *[(inputs[i].shape, _address(inputs[i]) & 15) for i in self._copied],
         )
         settings = _settings()
-        tensors, alike = [inputs[i] for i in self._tensors], self._forms.get(key, [])
+        tensors, alike = [inputs[i] for i in self._compared], self._forms.get(key, [])
         for form in alike:
             if form.settings == settings and form.fits(*tensors):
                 return form
@@ -194,7 +212,7 @@ class Replayer:
             return None
         if len(self._forms) >= _MOST_FORMS:
             self._forms = {k: v for k, v in [*self._forms.items()] if any(x.size for x in v)}
-        wanted = _CALLS if self._weights else _CALLS_WITHOUT_WEIGHTS
+        wanted = _CALLS if any(self._are_weights) else _CALLS_WITHOUT_WEIGHTS
         form = _Form(tensors, where, settings, wanted)
         self._forms[key] = [*alike, form]
         return form
@@ -211,15 +229,15 @@ class Replayer:
         with costs.spent("checks", f"a graph of {self._name}") as verdict, ledger.suspended():
             try:
                 if not self._is_pure:
-                    self._may_start_ahead = purity.require(*self._traced, inputs)
+                    purity.require(*self._traced, inputs)
                     self._is_pure = True
                 form.graphs[layer] = self._captured(form, inputs, results, where)
                 verdict.append(_REPLAYED.reason)
             except Exception as error:  # it is someone else's kernels, in a capture
                 form.drop()
-                form.is_refused = not device.is_out_of_memory(error)
-                self._is_refused = form.is_refused and not self._is_pure
                 self.note = pools.reason_of(error)
+                form.refusal = None if device.is_out_of_memory(error) else self.note
+                self._is_refused = bool(form.refusal) and not self._is_pure
                 verdict.append(self.note)
 
     def _captured(self, form: _Form, inputs: Any, results: Any, where: Device) -> Any:
@@ -232,24 +250,27 @@ class Replayer:
                 raise Unsupported("a replay gave other bits than the uncaptured call")
         if not form.buffers:
             gain = measure_gain(
-                where, lambda: self._run(*inputs), lambda: buffers.around(graph.replay, inputs)
+                where,
+                lambda: self._run(*inputs),
+                lambda: buffers.around(graph.replay, inputs),
+                1 if self._stands_for_blocks else _IN_A_ROW,
             )
-            if gain < _LEAST_GAIN:
-                raise Unsupported("a replay is no faster")
+            if gain < (1 if self._stands_for_blocks else _LEAST_GAIN):
+                raise Unsupported(_NO_FASTER)
         form.buffers = buffers
         return graph
 
 
 def measure_gain(
-    where: Device, uncaptured: Callable[[], Any], replayed: Callable[[], Any]
+    where: Device, uncaptured: Callable[[], Any], replayed: Callable[[], Any], calls: int
 ) -> float:
-    """By the wall clock, on a few calls in a row."""
+    """By the wall clock, on that many calls in a row."""
     seconds = []
-    for work in (uncaptured, replayed) * 2:
+    for work in (uncaptured, replayed) * max(2, _IN_A_ROW // calls):
         where.record_event().synchronize()
         start = time.perf_counter()
-        for _ in range(4):
+        for _ in range(calls):
             work()
         where.record_event().synchronize()
-        seconds.append((time.perf_counter() - start) / 4)
+        seconds.append((time.perf_counter() - start) / calls)
     return min(seconds[0::2]) / (min(seconds[1::2]) + _FINDING_SECONDS)

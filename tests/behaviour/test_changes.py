@@ -1,5 +1,6 @@
 """Whatever changes after a warm-up, the next call is eager's."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -208,6 +209,20 @@ def test_an_argument_of_minus_zero_is_not_zero(zeros, x, either):
     def program(patch):
         model = patch(blocks(lambda m, x, z: glu(x) * (z[0] if isinstance(z, tuple) else z)))
         return [model(x, zero) for zero in zeros for _ in range(2)]
+
+    assert FUSED in assert_alike(program, either)
+
+
+def test_an_ordered_dict_that_is_reordered_is_noticed(x, either):
+    def forward(module, x):
+        for factor in module.factors.values():
+            x = x * factor + 1
+        return glu(x)
+
+    def program(patch):
+        factors = collections.OrderedDict(a=1.5, b=2.5)
+        model = patch(blocks(forward, factors=factors))
+        return model(x), model(x), factors.move_to_end("a"), model(x), model(x)
 
     assert FUSED in assert_alike(program, either)
 

@@ -1,6 +1,7 @@
-"""``graphs=True`` joins an owner's blocks into one graph, which starts before its guards."""
+"""``graphs=True`` joins an owner's blocks into one graph."""
 
 import copy
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +12,19 @@ import torch.nn.functional as F
 from torch import nn
 
 import portable_fusions as pf
+from benchmarks.zoo import ZOO, Builder
 from portable_fusions.regions import waiting
-from portable_fusions.replay import buffers, owners
+from portable_fusions.replay import joints, traces
 from tests.support.checks import assert_identical, counts
 
 SETTLED = 15  # calls
 SHIFT = 1.0
+UNET = pytest.param("sd15-unet", marks=pytest.mark.thorough)
 
 
 @pytest.fixture(autouse=True)
 def joining(replaying, monkeypatch):
-    monkeypatch.setattr(owners, "_MOST_TRACES", 2)
+    monkeypatch.setattr(joints, "_MOST_TRACES", 2)
     monkeypatch.setattr(waiting.Pace, "waits_for_host", lambda pace: True)
     with torch.no_grad():
         yield
@@ -69,18 +72,8 @@ def pair(randn):
     return Pair(Stack, randn)
 
 
-@pytest.fixture
-def events(monkeypatch):
-    """Lists each replay and each run of guards, from when it is first asked for."""
-    made, around, find = [], buffers.Buffers.around, owners.Tracer.find
-    monkeypatch.setattr(buffers.Buffers, "around", lambda *a: made.append("replay") or around(*a))
-    monkeypatch.setattr(owners.Tracer, "find", lambda *a: made.append("guards") or find(*a))
-    return made
-
-
-def test_one_replay_serves_a_call_and_starts_before_its_guards(pair, events):
+def test_one_replay_serves_a_call(pair):
     assert pair.replays(2) == {"Stack": 2}
-    assert events == ["replay", "guards"] * 2
 
 
 def replace_weight(model):
@@ -97,47 +90,17 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_replay_that_started_on_a_changed_model_is_not_used(change, pair):
+def test_a_change_is_followed(change, pair):
     for each in (pair.eager, pair.model):
         CHANGES[change](each)
     assert pair.replays(2).get("Stack", 0) == 2 * (change == "a weight in place")
+    pair.replays(SETTLED)
+    assert ("Stack" in pair.replays(1)) == (change != "a hook")
 
 
 def test_a_global_of_the_loop_is_followed(pair, monkeypatch):
     monkeypatch.setitem(globals(), "SHIFT", 2.0)
     assert pair.replays(2) == {"Block": 4}
-
-
-@pytest.mark.parametrize("how", [pytest.param("replaced", marks=pytest.mark.gpu), "resized"])
-def test_no_replay_starts_on_memory_that_was_freed(how, pair, events):
-    """A simulated graph keeps its weights alive."""
-    weight = pair.model.blocks[1].up.weight
-    values, storage = weight.clone(), weakref.ref(weight.untyped_storage())
-    if how == "replaced":
-        weight.data = values
-        gc.collect()
-        assert storage() is None
-    else:
-        storage().resize_(2 * storage().nbytes())
-    pair.replays(1)
-    assert events[0] == "guards"
-
-
-def test_no_replay_starts_where_a_stale_graph_could_fail(randn, device):
-    class Embedded(Stack):
-        def __init__(self):
-            super().__init__()
-            self.table = nn.Embedding(8, 32)
-
-        def forward(self, times, scale):
-            return super().forward(self.table((times * scale).long()))
-
-    eager, times = Embedded().to(randn(1)), torch.linspace(0, 1, 20, device=device)
-    model = pf.patch(copy.deepcopy(eager), graphs=True)
-    for _ in range(SETTLED):
-        assert_identical(model(times, 7), eager(times, 7))
-    assert any(name == "Embedded" for name, _, _ in counts(model))
-    assert_identical(model(times * 7, 1), eager(times * 7, 1))
 
 
 def test_a_new_shape_is_replayed_by_blocks_until_it_too_is_joined(pair):
@@ -150,8 +113,10 @@ def test_a_new_shape_is_replayed_by_blocks_until_it_too_is_joined(pair):
 
 class Noting(Stack):
     def forward(self, x):
-        self.seen.append(len(x))
-        return super().forward(x)
+        for block in self.blocks:
+            x = block(x)
+            self.seen.append(len(x))
+        return x
 
 
 class Drawing(Stack):
@@ -169,6 +134,129 @@ def test_a_loop_that_cannot_be_replayed_keeps_its_blocks_graphs(kind, randn):
     pair = Pair(kind, randn)
     assert pair.replays(1) == {"Block": 2}
     assert pair.model.seen == pair.eager.seen
+
+
+def test_a_loop_that_cannot_be_traced_is_tried_once(randn):
+    pair = Pair(Noting, randn)
+    pair.replays(20)
+    assert pf.report(pair.model).to_dict()["traces"]["count"] == 2
+
+
+def noted(forward):
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        try:
+            return forward(self, x)
+        finally:
+            self.seen.append(forward.__code__.co_name)
+
+    return wrapper
+
+
+class Decorated(Stack):
+    @noted
+    @noted
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Reading(Stack):
+    def forward(self, x):
+        x = x * 2
+        self.seen.append(x.sum().item())
+        for block in self.blocks:
+            x = block(x) + SHIFT
+        return x
+
+
+@pytest.mark.parametrize("kind", [Decorated, Reading])
+def test_what_must_stay_python_runs_around_the_joined_loop(kind, randn):
+    pair = Pair(kind, randn)
+    assert pair.replays(2) == {kind.__name__: 2}
+    assert pair.model.seen == pair.eager.seen
+
+
+def test_a_split_follows_new_code(randn, monkeypatch):
+    pair = Pair(Reading, randn)
+    monkeypatch.setattr(Reading.forward, "__code__", Stack.forward.__code__)
+    pair.replays(SETTLED)
+    assert pair.replays(1) == {"Reading": 1}
+
+
+class Masked(Stack):
+    def forward(self, x, mask):
+        if not mask.bool().all():
+            x = x * mask
+        for block in self.blocks:
+            x = block(x) + SHIFT
+        return x
+
+
+class Overwriting(Stack):
+    def forward(self, x, mask):
+        mask = mask + 0
+        mask[:1] = 1
+        if not mask.bool().all():
+            x = x * 3
+        for block in self.blocks:
+            x = block(x) + SHIFT
+        return x
+
+
+@pytest.mark.parametrize("kind", [Masked, Overwriting])
+def test_a_branch_on_a_mask_is_asked_before_each_replay(kind, randn):
+    eager = kind().to(randn(1))
+    model, masks = pf.patch(copy.deepcopy(eager), graphs=True), torch.ones_like(randn(3, 20, 1))
+    masks[1, 0] = masks[2, 1] = 0
+    for index in [0] * SETTLED + [0, 1, 2] * SETTLED + [0, 1, 2]:
+        before, x = counts(model), randn(20, 32)
+        assert_identical(model(x, masks[index]), eager(x, masks[index]))
+    made = {(name, kernel) for name, kernel, _ in counts(model) - before}
+    assert made == {(kind.__name__, "graph_replay")}
+
+
+def test_an_inner_owner_waits_for_the_outer_ones_trace(randn):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Stack(), Stack()
+
+        def forward(self, x):
+            return self.second(self.first(x) * 0.5)
+
+    pair = Pair(Outer, randn)
+    assert pair.replays(1) == {"Outer": 1}
+    assert pf.report(pair.model).to_dict()["traces"]["count"] == 2
+
+
+def test_blocks_that_gain_nothing_alone_are_still_joined(randn, monkeypatch):
+    monkeypatch.setattr(traces, "measure_gain", lambda *contenders: 1.02)
+    assert Pair(Stack, randn).replays(1) == {"Stack": 1}
+
+
+def test_a_shape_whose_capture_fails_is_left_to_the_blocks(pair, monkeypatch):
+    def captured(replayer, form, inputs, *rest, stock=traces.Replayer._captured):
+        if replayer._name == "Stack" and 24 in [x for x in inputs if type(x) is int]:
+            raise RuntimeError("refused")
+        return stock(replayer, form, inputs, *rest)
+
+    monkeypatch.setattr(traces.Replayer, "_captured", captured)
+    pair.replays(SETTLED + 4, rows=24)
+    assert pair.replays(1, rows=24) == {"Block": 2}
+    assert pair.replays(4) == {"Stack": 1}
+
+
+@pytest.mark.parametrize("name", ["bert-base", "modernbert-base", "t5-xxl", UNET])
+def test_a_library_models_whole_call_is_one_replay(name, device):
+    eager, expected = ZOO[name](Builder(str(device), tiny=True))
+    model, run = ZOO[name](Builder(str(device), tiny=True, original=eager))
+    pf.patch(model, graphs=True)
+    for _ in range(13):
+        before = counts(model)
+        assert_identical(run(), expected())
+    assert [(kernel, n) for (_, kernel, _), n in (counts(model) - before).items()] == [
+        ("graph_replay", 1)
+    ]
 
 
 def test_strict_mode_keeps_to_the_blocks(pair):

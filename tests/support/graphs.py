@@ -23,6 +23,16 @@ def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def waits(op, args):
+    """Whether a GPU's would read a value. Dynamo keeps a float that changes on the host."""
+    dtypes = {each.dtype for each in tensors(args)}
+    if op is torch.ops.aten.index.Tensor:
+        return torch.bool in {each.dtype for each in tensors(args[1])}
+    if op in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default):
+        return dtypes != {torch.float64} or args[0].ndim > 0
+    return bool(_WAITS & set(op.tags))
+
+
 class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -56,7 +66,7 @@ class Graph(TorchDispatchMode):
             step()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if _WAITS & set(op.tags) or op is torch.ops.aten.item.default:
+        if waits(op, args):
             self.is_spoilt = True
             raise RuntimeError("operation not permitted when stream is capturing")
         run = functools.partial(op, *args, **kwargs or {})

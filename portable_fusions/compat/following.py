@@ -1,0 +1,48 @@
+"""Takes a whole model's trace past steps that end a block's. Import it late.
+
+Code around the blocks asks whether a mask has padding, and whether a graph is being captured.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo import exc
+from torch._dynamo.variables import constant, tensor
+
+
+def prepare(frame: Any, condition_of: Callable[[Any], Any], branches: list[Any]) -> None:
+    """Before each instruction. A branch that is followed goes to ``branches``, with its way."""
+    name = frame.instructions[frame.instruction_pointer or 0].opname
+    if name.startswith("POP_JUMP") and name.endswith(("_TRUE", "_FALSE")):
+        top = frame.stack[-1].realize()
+        if type(top) is tensor.TensorVariable and (condition := condition_of(top.as_proxy().node)):
+            branches.append((condition, truth := condition(frame.output.local_scope)))
+            frame.stack[-1] = constant.ConstantVariable.create(truth)
+    elif name == "GET_ITER" and _is_new_set(frame.stack[-1]):
+        # Dynamo would go through it in the order in which it was filled.
+        members = {each.vt.as_python_constant() for each in frame.stack[-1].items}
+        if all(type(each) is str for each in members):
+            frame.stack[-1] = constant.ConstantVariable.create(tuple(members))
+
+
+def _is_new_set(variable: Any) -> bool:
+    is_set = type(variable).__name__ == "SetVariable"
+    return is_set and not variable.source and variable.is_python_constant()
+
+
+def answer_of(question: Callable[[], bool], tx: Any, tests: list[Callable[[], bool]]) -> Any:
+    """It is asked for real, here and before each call. A torch without that vendor raises."""
+
+    def ask() -> Any:
+        try:
+            return question()
+        except RuntimeError:
+            return RuntimeError
+
+    answer = ask()
+    tests.append(lambda: ask() is answer)
+    if answer is RuntimeError:
+        exc.raise_observed_exception(answer, tx)
+    return constant.ConstantVariable.create(answer)
