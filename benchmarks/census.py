@@ -26,8 +26,9 @@ from portable_fusions.verify import bits
 
 # Inductor does not finish these within the limit.
 BEYOND_INDUCTOR = "qwen3.5-9b", "granite4-h-micro", "vae-wan"
-# With graphs, a timing of the 8th or the 16th call decides whether blocks are joined.
-_FIRST_CALLS, _SETTLING = {"graphs": 9}, 14
+# With graphs, timings decide what is captured and joined, so those calls are made alone. The calls
+# between them trace, and are made side by side again.
+_FIRST_CALLS, _LATER_CALLS = {"graphs": 3}, (5, 3, 12)
 _CONVOLUTIONAL = re.compile("Res(net|idual)Block")
 _ALL = ZOO | DECODING
 _MODULE = "benchmarks.census"
@@ -112,12 +113,11 @@ def measure(options: argparse.Namespace, wait: Callable[[], Any]) -> dict[str, A
             print(f"{name}, {label}: {error!r:.300}", file=sys.stderr)
         signal.alarm(0)
         where.release_cached_memory()
-    wait()
-    for _ in range(_SETTLING * ("graphs" in runs and is_brief)):
-        timing.wall_seconds(where, runs["graphs"])
-    if "graphs" in runs:
-        last = bits.count_differences(runs["graphs"](), expected) / expected.numel()
-        found["graphs"]["differing_share"] = max(last, found["graphs"]["differing_share"])
+    for calls in _LATER_CALLS:
+        wait()
+        for _ in range(calls * ("graphs" in runs and is_brief)):
+            share = bits.count_differences(runs["graphs"](), expected) / expected.numel()
+            found["graphs"]["differing_share"] = max(share, found["graphs"]["differing_share"])
     control = {"control": runs["eager"]} if is_brief else {}  # which shows the wall clock's noise
     timed = runs | control
     rounds = [{label: wall_ms(where, run) for label, run in timed.items()} for _ in range(3)]
@@ -137,9 +137,11 @@ def lead(options: argparse.Namespace, caches: str) -> None:
         started: Any = {
             name: workers.start(_MODULE, name, caches, **_THREADS) for name in names[first::batches]
         }
-        for name in [name for name, each in started.items() if each.stdout.readline()]:
-            print(file=started[name].stdin, flush=True)
-            if line := started[name].stdout.readline():
+        ready = [name for name, each in started.items() if each.stdout.readline()]
+        ready = [name for name in ready if workers.resume(started[name]).readline()]
+        channels = {name: workers.resume(started[name]) for name in ready}
+        for name in [name for name, each in channels.items() if each.readline()]:
+            if line := workers.resume(started[name]).readline():
                 record["models"][name], setting = json.loads(line)
                 record |= setting
             rows = [record["models"].get(each, {}) for each in names]

@@ -36,7 +36,7 @@ def lead(options: argparse.Namespace, caches: str) -> None:
             each.stdout.readline()
         for first in range(0, len(jobs), width):
             for job in jobs[first : first + width]:
-                print(file=started[job].stdin, flush=True)
+                workers.resume(started[job])
             for name, label in jobs[first : first + width]:
                 if not (line := started[name, label].communicate()[0]):
                     sys.exit(f"the first call of {name} failed: {label}, {state}")

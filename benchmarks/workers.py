@@ -26,6 +26,12 @@ def start(module: str, job: str, caches: str, **variables: str) -> subprocess.Po
     return subprocess.Popen(command, env=os.environ | variables, **pipes)
 
 
+def resume(worker: Any) -> Any:
+    """Ends its wait. Returns what its next line is read from."""
+    print(file=worker.stdin, flush=True)
+    return worker.stdout
+
+
 def parser_of(module: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
     parser.add_argument("out", type=Path, help="the JSON record to write")
