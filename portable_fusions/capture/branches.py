@@ -53,10 +53,11 @@ def _is_cheap(node: Node) -> bool:
 
 def _may_be_written(needed: list[Node]) -> bool:
     """By any other call so far."""
-    ours = [tensor for each in needed for tensor in calls.tensors_of(each)]
+    aliases = {*needed}
     for node in needed[0].graph.nodes:
-        operands = (tensor for each in node.all_input_nodes for tensor in calls.tensors_of(each))
-        is_reached = any(calls.is_alias(a, b) for a in operands for b in ours)
-        if is_reached and not _is_cheap(node) and calls.kind_of(node) not in _HARMLESS:
-            return True
+        if not aliases.isdisjoint(node.all_input_nodes):
+            if not _is_cheap(node) and calls.kind_of(node) not in _HARMLESS:
+                return True
+            if calls.tensors_of(node) and not calls.makes_its_own_memory(node):
+                aliases.add(node)
     return False

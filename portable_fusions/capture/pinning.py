@@ -107,7 +107,7 @@ class Pins(Watch):
         _require(value is not ABSENT or question is Question.PRESENCE)
         if question is Question.VALUE:
             self._pin_value(value)
-        elif question is Question.KEYS:
+        elif question is Question.KEYS or issubclass(type(value), set | OrderedDict):
             self._pin_contents(value)
         elif question is Question.LAYOUT:
             _require(id(value) in self._tensors)
@@ -120,8 +120,7 @@ class Pins(Watch):
         self._given, self._found = (), {}
         return self
 
-    def holds_for(self, args: Sequence[Any], given: Sequence[Any]) -> bool:
-        """No tensor that is ``given`` may be a pinned one, since code can tell that."""
+    def holds_for(self, args: Sequence[Any]) -> bool:
         modules = [*map(_dereference, self._modules)]
         return (
             self.holds()
@@ -132,8 +131,10 @@ class Pins(Watch):
             and [*map(len, self._ordered)] == self._lengths
             and [*map(id, itertools.chain(*self._ordered))] == self._members
             and self._are_alike(*map(operator.getitem, self._holders, self._keys))
-            and self._tensors.keys().isdisjoint(map(id, given))
         )
+
+    def has_any(self, tensors: Sequence[Any]) -> bool:
+        return not self._tensors.keys().isdisjoint(map(id, tensors))
 
     def _is_alike(self, now: dict[Any, Any]) -> bool:
         known = self._contents.get(id(now))

@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from portable_fusions.capture.pinning import Path, Pins, Unsettled, path_of
-from portable_fusions.capture.tracing import given_to
 from portable_fusions.compat import guarding
+from portable_fusions.compat.dynamo import Translation
 from portable_fusions.compat.guarding import Question
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 1024  # calls, between a change and new pins
 _WORTH = 64  # calls that pins must serve, to make up for their making
+
+_pinned: weakref.WeakValueDictionary[int, Shortcut] = weakref.WeakValueDictionary()
 
 
 class Shortcut:
@@ -43,19 +45,24 @@ class Shortcut:
 
         return settles
 
-    def fits(self, whole: Callable[..., bool], rest: Callable[..., bool], *call: Any) -> bool:
-        """By the ``rest`` of the guards while the pins hold, and otherwise by the ``whole``."""
-        _, args, kwargs = call
-        if pins := self._pins:
-            if pins.holds_for(args, given_to(args, kwargs)):
-                self._served += 1
-                return rest(*call)
+    def fits(self, traced: Translation, *call: Any) -> bool:
+        """By the rest of its guards while the pins hold, and otherwise by all."""
+        function, args, kwargs = call
+        if (pins := self._pins) and pins.holds_for(args):
+            self._served += 1
+            if not traced.fits_the_rest(*call):
+                return False
+            # Code can tell whether it is given one of the model's own tensors.
+            others = traced.other_tensors({"function": function, "args": args, "kwargs": kwargs})
+            return not pins.has_any(others) or traced.fits(*call)
+        if pins:
             self._drop()
-        if not whole(*call):
+            _drop_stale()
+        if not traced.fits(*call):
             return False
         self._calls_left -= 1
         if self._calls_left < 0:
-            self._pin(whole, *call)
+            self._pin(traced.fits, *call)
         return True
 
     def _drop(self) -> None:
@@ -77,7 +84,14 @@ class Shortcut:
                 pins.pin(*each)
             pins.close()
             # Only an answer that was given while they held is theirs to repeat.
-            if whole(*call) and pins.holds_for(call[1], ()):
-                self._pins = pins
+            if whole(*call) and pins.holds_for(call[1]):
+                self._pins, _pinned[id(self)] = pins, self
                 return
         self._drop()
+
+
+def _drop_stale() -> None:
+    """The pins of a trace that is not asked again would keep a replaced list of tensors alive."""
+    for shortcut in [each() for each in _pinned.valuerefs()]:
+        if shortcut and (pins := shortcut._pins) and not pins.holds():
+            shortcut._drop()

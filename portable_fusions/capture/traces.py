@@ -57,7 +57,7 @@ class Trace:
             raise Unsupported(_reason(error)) from None
         self.fits, self.run, self.is_dead = traced.fits, traced.run, traced.is_dead
         if shortcut:
-            guards = functools.partial(shortcut.fits, traced.fits, traced.fits_the_rest)
+            guards = functools.partial(shortcut.fits, traced)
             self.fits = functools.partial(_takes_branches, guards, self._branches)
 
     def _backend(

@@ -59,7 +59,7 @@ def secure(
             tests.append(lambda: variables == known)
         return tests
 
-    guarding.add_guards(guard, has_grad=has_grad)
+    guarding.add_guards(guard, fidelity.findings().new_sets.members, has_grad=has_grad)
     return _unwinding(contexts, backends) if contexts else lambda run: run
 
 

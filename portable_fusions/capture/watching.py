@@ -89,7 +89,12 @@ class Watch:
                 and all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
                 and (not (self._objects or self._empty) or self._objects_hold())
             )
-        except (RuntimeError, TypeError, ValueError):  # tensors were compared, or a cell is empty
+        except (
+            AttributeError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ):  # as for an empty cell or slot
             return False
 
     def _dicts_hold(self, writes: object) -> bool:

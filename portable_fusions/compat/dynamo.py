@@ -73,7 +73,8 @@ class Translation:
     """Traces ``function(*args, **kwargs)`` in one graph, or raises. None of its code is run.
 
     ``run(function, args, kwargs)`` then calls what ``backend`` has made of the graph.
-    ``settler`` is given the trace's globals. ``fits_the_rest`` then skips the guards that it takes.
+    ``settler`` is given the trace's globals. ``fits_the_rest`` then skips the guards that it takes,
+    and ``other_tensors`` gives those that are still guarded, from a call's variables.
     """
 
     def __init__(
@@ -102,8 +103,9 @@ class Translation:
                     bytecode = _translate(code, scope, variables, backend, outputs)
                 manager = rest = _Guards(code, outputs[-1])
                 if settler:
-                    guarding.drop_settled(outputs[-1], settler(scope))
-                    rest = _Guards(code, outputs[-1])
+                    self.other_tensors = guarding.drop_settled(outputs[-1], settler(scope))
+                    with torch._dynamo.config.patch(guarding.LOOK_AT_TENSORS):
+                        rest = _Guards(code, outputs[-1])
             finally:
                 _let_go(variables, outputs)
                 del known[key]

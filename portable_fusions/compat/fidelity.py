@@ -36,6 +36,7 @@ from torch._dynamo.variables import torch as torch_variables
 from portable_fusions.compat import aten, following, traced_value
 from portable_fusions.compat.frames import Cursor
 from portable_fusions.compat.namespaces import TENSOR_FACTS, home_of, module_of
+from portable_fusions.compat.sets import NewSets
 
 Backend = TypeVar("Backend", bound=Callable[..., Any])
 
@@ -89,6 +90,7 @@ class Findings:
     contexts: set[str] = dataclasses.field(default_factory=set)
     tests: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
     branches: list[tuple[Callable[[Any], bool], bool]] = dataclasses.field(default_factory=list)
+    new_sets: NewSets = dataclasses.field(default_factory=NewSets)
     effect: str | None = None
     refusal: Refusal | None = None
     raised: list[Exception] = dataclasses.field(default_factory=list)  # by the traced code
@@ -180,6 +182,8 @@ def _step(stock: Any, frame: Any) -> Any:
     found = findings()
     if found.cursor and not found.refusal and (reason := found.cursor.refusal(frame)):
         raise Refusal(reason)
+    if frame.stack and found.new_sets.order(frame.stack[-1]) and found.on_break:
+        _refuse_loop(frame)
     if found.cursor and found.cursor.condition_of:
         following.prepare(frame, found.cursor.condition_of, found.branches)
     goes_on = found.refusal or stock(frame)
@@ -188,6 +192,13 @@ def _step(stock: Any, frame: Any) -> Any:
     if found.cursor:
         found.cursor.frame = frame if goes_on else getattr(frame, "parent", None)
     return goes_on
+
+
+def _refuse_loop(frame: Any) -> None:
+    """Over a new set. Only a check could show that its order is eager's, if its members collide."""
+    if (step := frame.instructions[frame.instruction_pointer or 0]).opname == "GET_ITER":
+        frame.current_instruction = step
+        raise Refusal("it loops over a set that it has made")
 
 
 @_in_our_traces(nn_module.UnspecializedNNModuleVariable, "call_function")
@@ -275,7 +286,7 @@ def _call_torch(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> A
     name = getattr(function, "__name__", "")
     if torch_variables.tracing_state_functions().get(function) and caller != "portable_fusions":
         return constant.ConstantVariable.create(False)  # such as is_compiling()
-    if name == "is_current_stream_capturing" and getattr(findings().cursor, "condition_of", None):
+    if following.is_question(function, findings().cursor):
         return following.answer_of(function, tx, findings().tests)
     if function in _DECOMPOSED_FUNCTIONS:
         return _as_one_call(tx, function, args, kwargs)
@@ -287,6 +298,13 @@ def _call_torch(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> A
         raise Refusal(f"it changes a setting, with {name}")
     if function in _OVERRIDE_TESTS and not _dispatches(tx.f_code) and not findings().on_break:
         raise Refusal(f"{tx.f_code.co_name} takes another path while its calls are checked")
+    return stock(variable, tx, args, kwargs)
+
+
+@_in_our_traces(functions.SkipFunctionVariable, "call_function")
+def _call_skipped(stock: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if following.is_question(variable.value, findings().cursor):
+        return following.answer_of(variable.value, tx, findings().tests)
     return stock(variable, tx, args, kwargs)
 
 

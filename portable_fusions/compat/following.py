@@ -11,6 +11,8 @@ from typing import Any
 from torch._dynamo import exc
 from torch._dynamo.variables import constant, tensor
 
+from portable_fusions.compat.namespaces import home_of
+
 
 def prepare(frame: Any, condition_of: Callable[[Any], Any], branches: list[Any]) -> None:
     """Before each instruction. A branch that is followed goes to ``branches``, with its way."""
@@ -20,16 +22,12 @@ def prepare(frame: Any, condition_of: Callable[[Any], Any], branches: list[Any])
         if type(top) is tensor.TensorVariable and (condition := condition_of(top.as_proxy().node)):
             branches.append((condition, truth := condition(frame.output.local_scope)))
             frame.stack[-1] = constant.ConstantVariable.create(truth)
-    elif name == "GET_ITER" and _is_new_set(frame.stack[-1]):
-        # Dynamo would go through it in the order in which it was filled.
-        members = {each.vt.as_python_constant() for each in frame.stack[-1].items}
-        if all(type(each) is str for each in members):
-            frame.stack[-1] = constant.ConstantVariable.create(tuple(members))
 
 
-def _is_new_set(variable: Any) -> bool:
-    is_set = type(variable).__name__ == "SetVariable"
-    return is_set and not variable.source and variable.is_python_constant()
+def is_question(function: Any, cursor: Any) -> bool:
+    """Whether a whole model's trace asks if a graph is being captured."""
+    is_asking = getattr(function, "__name__", "") == "is_current_stream_capturing"
+    return bool(is_asking and cursor and cursor.condition_of and home_of(function) == "torch")
 
 
 def answer_of(question: Callable[[], bool], tx: Any, tests: list[Callable[[], bool]]) -> Any:

@@ -16,6 +16,9 @@ from torch._dynamo import guards, source, symbolic_convert
 
 Read = tuple[dict[str, Any], str]  # a namespace, and a name in it
 
+# Else the guards on a tensor are skipped while the dict that holds it is not written to.
+LOOK_AT_TENSORS = {"skip_tensor_guards_with_matching_dict_tags": False}
+
 _GLOBAL = re.compile(r"G\['__import_\w+'\](\.\w+)*|G\['__builtins_dict_\w+'\]\['\w+'\]")
 _OF_IDENTITY = {
     *("ID_MATCH", "BUILTIN_MATCH", "CLASS_MATCH", "MODULE_MATCH", "PYMODULE_MATCH"),
@@ -52,19 +55,33 @@ _QUESTIONS = {
     "HASATTR": Question.PRESENCE,
     "TENSOR_MATCH": Question.LAYOUT,
 }
+_OPTIONS = {"attr", "key", "invert", "recompile_hint", "source_b", "value"}  # of those guards
 
 
-def drop_settled(output: Any, settles: Settler) -> None:
-    """Take those guards from a trace whose guards have been built once."""
+def drop_settled(output: Any, settles: Settler) -> Callable[[Any], list[Any]]:
+    """Take those guards from a trace whose guards have been built once.
+
+    Returns a function from a call's variables to the tensors that are still guarded.
+    """
 
     def is_settled(guard: Any) -> bool:
         kind, names = guard.inner_create_fn().__name__, _names(guard)
+        options = getattr(guard.create_fn, "keywords", {})
         if kind == "NOT_PRESENT_IN_GENERIC_DICT":
             names = [f"object.__getattribute__({guard.name}, '__dict__')"]
-        return guard.create_fn is _skip or (kind in _QUESTIONS and settles(names, _QUESTIONS[kind]))
+        elif "attr" in options:  # from torch 2.13 on, the guard is on the attribute's owner
+            names = [f"{guard.name}.{options['attr']}"] if options["attr"].isidentifier() else [""]
+        is_known = kind in _QUESTIONS and _OPTIONS.issuperset(options)
+        return guard.create_fn is _skip or (is_known and settles(names, _QUESTIONS[kind]))
 
-    kept = output.guards.inner
-    output.guards.inner = type(kept)([each for each in kept if not is_settled(each)])
+    kept = [each for each in output.guards if not is_settled(each)]
+    output.guards.inner = type(output.guards.inner)(kept)
+    names = [each.name for each in kept if each.inner_create_fn().__name__ == "TENSOR_MATCH"]
+    return _reader(f"[{', '.join(names)}]", output.global_scope)  # type: ignore[no-any-return]
+
+
+def _reader(name: str, scope: dict[str, Any]) -> Any:
+    return eval(f"lambda L: {name}", {**guards._get_closure_vars(), "G": scope})
 
 
 def _names(guard: Any) -> list[str]:
@@ -78,18 +95,22 @@ def reader_of(placeholder: torch.fx.Node) -> Callable[[dict[str, Any]], Any] | N
     if argument is None or argument.source is None or argument.pass_arg_as_tensor:
         return None
     name = _guards.Guard(argument.source, _skip).name
-    return eval(f"lambda L: {name}", {}) if name.startswith("L[") else None
+    return _reader(name, {}) if name.startswith("L[") and "G[" not in name else None
 
 
 def add_guards(
-    make: Callable[[list[Any], list[types.CodeType], list[Read]], list[Any]], *, has_grad: bool
+    make: Callable[[list[Any], list[types.CodeType], list[Read]], list[Any]],
+    new_sets: list[set[Any]],
+    *,
+    has_grad: bool,
 ) -> None:
     """From a backend: complete the guards of its trace, when Dynamo builds them.
 
     ``make`` is given the objects that the trace has used and the code that it has followed. The
     trace holds only while the functions that it returns all say so. It is also given global
     names that Dynamo no longer guards: each must keep its object, and a function its code.
-    Backward hooks are guarded if the trace ``has_grad`` enabled anywhere.
+    Backward hooks are guarded if the trace ``has_grad`` enabled anywhere. ``new_sets`` are those
+    that its code has made.
     """
     output = symbolic_convert.InstructionTranslator.current_tx().output
     existing, followed = output.guards, output.tracing_context.traced_code
@@ -110,16 +131,15 @@ def add_guards(
             if kind == "EMPTY_NN_MODULE_HOOKS_DICT":
                 maker.SEQUENCE_LENGTH(guard)  # which Dynamo skips by default
             elif isinstance(value, torch.Tensor):
-                # Else its guard is skipped while the dict that holds it is not written to.
-                with torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False):
+                with torch._dynamo.config.patch(LOOK_AT_TENSORS):
                     maker.get_guard_manager(guard)
             elif _has_twins(value, is_constant=kind in ("CONSTANT_MATCH", "EQUALS_MATCH")):
                 test = functools.partial(_reads, value, repr(value))
                 _require(maker.get_guard_manager(guard), test)
-            if issubclass(type(value), OrderedDict) and len(value) > 1:
+            if _may_be_reordered(value, new_sets):
                 orders[guard.name] = [*value]
-        for name, keys in orders.items():  # Dynamo's guards go by the order of the dict beneath
-            read = eval(f"lambda L: {name}", {**guards._get_closure_vars(), "G": maker.scope["G"]})
+        for name, keys in orders.items():
+            read = _reader(name, maker.scope["G"])
             _require(maker.guard_manager.root, functools.partial(_has_order, read, keys))
         tests[:] = tests or make(values, followed, reads)
         _require(maker.guard_manager.root, functools.partial(_all_hold, tests))
@@ -188,6 +208,16 @@ def _all_hold(tests: list[Callable[[], bool]], variables: Any) -> bool:
         if not test():
             return False
     return True
+
+
+def _may_be_reordered(value: Any, new_sets: list[set[Any]]) -> bool:
+    """Unseen: Dynamo goes by the dict beneath an ``OrderedDict``, and takes a set to have no order.
+
+    That of a new set follows from the order of what it was made from.
+    """
+    if issubclass(type(value), OrderedDict | set | frozenset):
+        return len(value) > 1
+    return issubclass(type(value), dict) and any(len(x.intersection(value)) > 1 for x in new_sets)
 
 
 def _has_order(read: Callable[[Any], Any], keys: list[Any], variables: Any) -> bool:

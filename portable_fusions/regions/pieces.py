@@ -36,7 +36,7 @@ from portable_fusions.spec import Unsupported
 
 _MOST_FUNCTIONS = 64  # that one kind of module enters, since a closure may be new at each call
 _NOT_PYTHON = type, types.BuiltinFunctionType, types.MethodType
-_DOUBTFUL = "an op fails on its arguments", "it raises"
+DOUBTFUL = "an op fails on its arguments", "it raises"
 
 
 class Break(NamedTuple):
@@ -261,7 +261,7 @@ class Region:
     def _run_untraced(self, reason: str, cursor: Cursor | None, args: Any, kwargs: Any) -> Any:
         if cursor is None:
             return self._group.fall_back(reason, self._function, args, kwargs)
-        if reason.startswith(_DOUBTFUL):  # it is no step unless eager can take these arguments
+        if reason.startswith(DOUBTFUL):  # it is no step unless eager can take these arguments
             result = self._function(*args, **kwargs)
             self._note(reason, cursor, _bytes(args, kwargs))
             return result

@@ -64,13 +64,13 @@ class Cost(NamedTuple):
 class Decoder(Owner):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.outcome = Outcome(Counter([_REPLAY]))
+        self.outcome: Outcome | None = None  # of its latest capture
         self.epoch: Epoch | None = None
         self.is_decoding = False  # in its latest call
         self.costs: dict[int, Cost] = {}  # the latest for each batch size
 
     def summary(self) -> Outcome | None:
-        return (not self.costs and super().summary()) or self.outcome
+        return self.outcome or super().summary()
 
 
 class DecoderForward(OwnerForward):
@@ -90,10 +90,10 @@ class DecoderForward(OwnerForward):
             has_changed = has_changed or not epoch.layers.is_configured_alike()
         if has_changed or (epoch and epoch.budget is not budget):
             epoch = group.epoch = None  # which lets go of replaced weights
-        if tokens is None:
+        if tokens is None and not steps.caches_among((*args, *kwargs.values())):
             return super().compute(module, group, args, kwargs)
         uncaptured = functools.partial(RootForward.compute, self, module, group, args, kwargs)
-        if budget:
+        if tokens is not None and budget:
             if (reason := _obstacle(module, tokens, _named(module, args, kwargs))) is None:
                 epoch = group.epoch = epoch or Epoch(module, budget)
                 # Layers that change at every step would otherwise be captured at every step.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,16 +17,16 @@ from portable_fusions.capture import sources, splitting
 from portable_fusions.capture.tracing import TraceError, Tracer, given_to
 from portable_fusions.compat.frames import Cursor, Place
 from portable_fusions.regions.paying import FEWEST_REPLAYED
-from portable_fusions.regions.pieces import Regions, objection
+from portable_fusions.regions.pieces import DOUBTFUL, Regions, objection
 from portable_fusions.regions.waiting import Pace
-from portable_fusions.replay import pools
+from portable_fusions.replay import pools, steps
 from portable_fusions.replay.traces import Declined
 from portable_fusions.runtime import ledger, obstacles
 from portable_fusions.spec import Unsupported
 
 _MOST_TRACES = 4
 _EARNS_A_TRACE = 1024  # calls that its traces have served
-_MOST_MISSES = 64  # calls in a row that fit no trace, after which none is asked again
+_MOST_MISSES, _RARELY = 64, 16  # after so many in a row, its traces are asked for one call in 16
 _MOST_SPLITS = 8  # one inside the other
 _SLACK = 2.0  # a host that is busy for half of a call has mostly kept the GPU waiting at its start
 
@@ -49,10 +49,10 @@ class Joint:
         self._traces_left, self._misses, self._served = _MOST_TRACES, 0, 0
         self._places, self._is_urgent = places or [], places is not None
         self._is_due = False  # its last call was timed, and replayed several graphs
+        self._hopeless: set[Any] = set()  # the kinds of call for which a try has failed
         self._has_failed = False
         self._split: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
         self._parts: list[Joint] = []
-        self._inner: Joint | None = None
 
     def compiled(self) -> Iterator[Any]:
         """The graph of its latest trace, or else those of its parts."""
@@ -60,56 +60,55 @@ class Joint:
         yield from own or (each for part in self._parts for each in part.compiled())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function = self.function
-        if self._tracer.traces and not obstacles.present():
-            trace, is_declined = self._tracer.find(function, args, kwargs), False
-            if trace and trace.is_trusted and self._is_replayable(trace, args, kwargs):
+        function, is_new = self.function, True
+        if self._tracer.traces:
+            self._misses += 1
+            is_new = self._misses <= _MOST_MISSES or not self._misses % _RARELY
+            is_asked = is_new and not obstacles.present()
+            if trace := is_asked and self._tracer.find(function, args, kwargs):
                 try:
                     return self._run(trace, args, kwargs)
                 except Declined:
-                    is_declined = True
-            self._misses += 1
-            if self._misses > _MOST_MISSES:
-                self._tracer.traces = ()
-                self._traces_left *= not is_declined
-            if is_declined:
-                return function(*args, **kwargs)
+                    is_new = False
         if (split := self._split) and splitting.is_made_from(split[1], function):
             return split[0](*args, **kwargs)
-        if not self._traces_left:
+        if not self._traces_left or (self._hopeless and _kind(args, kwargs) in self._hopeless):
             return function(*args, **kwargs)
-        is_due = self._is_urgent or (self._is_due and self._pace.waits_for_host())
-        self._is_urgent = self._is_due = False
-        if is_due and not _is_awaited.get() and not obstacles.present():
-            return self._join(args, kwargs)
+        if is_new:
+            is_due = self._is_urgent or (self._is_due and self._pace.waits_for_host())
+            self._is_urgent = self._is_due = False
+            if is_due and not _is_awaited.get() and not obstacles.present():
+                return self._join(args, kwargs)
         token = _is_awaited.set(_is_awaited.get() or not self._has_failed)
         try:
-            return self._timed(args, kwargs) if self._pace.is_due() else function(*args, **kwargs)
+            is_timed = is_new and self._pace.is_due()
+            return self._timed(args, kwargs) if is_timed else function(*args, **kwargs)
         finally:
             _is_awaited.reset(token)
 
     def _run(self, trace: Any, args: Any, kwargs: Any) -> Any:
+        """Raises :class:`Declined` if the blocks are to take this call."""
+        if not trace.is_trusted:
+            raise Declined
+        compiled, replays, name = trace.compiled, self._group.replays, self._group.name
+        if compiled.replays is not replays:
+            replayer = replays(compiled, name)
+            if reason := replayer.stand_for_blocks(trace.inputs(self.function, args, kwargs)):
+                costs.log.info("%s is not joined: %s", name, reason)
+                self._give_up(args, kwargs, trace)
+                raise Declined
+            compiled.replayer, compiled.replays = replayer, replays
         result = trace.run(self.function, args, kwargs)
         self._misses, self._served = 0, self._served + 1
         if not self._served % _EARNS_A_TRACE:
             self._traces_left = min(self._traces_left + 1, _MOST_TRACES)
         return result
 
-    def _is_replayable(self, trace: Any, args: Any, kwargs: Any) -> bool:
-        compiled, replays, name = trace.compiled, self._group.replays, self._group.name
-        if compiled.replays is not replays:
-            replayer = replays(compiled, name)
-            if not replayer.stand_for_blocks(trace.inputs(self.function, args, kwargs)):
-                costs.log.info("%s is not joined: %s", name, replayer.note)
-                self._drop(trace)
-                return False
-            compiled.replayer, compiled.replays = replayer, replays
-        return True
-
-    def _drop(self, trace: Any) -> None:
-        """Another would fare no better."""
+    def _give_up(self, args: Any, kwargs: Any, trace: Any = None) -> None:
+        """On calls of this kind, for which another trace would fare no better."""
         self._tracer.traces = tuple(each for each in self._tracer.traces if each is not trace)
-        self._traces_left = 0
+        self._hopeless.add(_kind(args, kwargs))
+        self._has_failed = True
 
     def _timed(self, args: Any, kwargs: Any) -> Any:
         places = device.of_tensors(given_to(args, kwargs))
@@ -136,23 +135,27 @@ class Joint:
         trace = None
         try:
             trace = self._tracer.find_or_trace(function, args, kwargs, cursor=cursor)
-        except TraceError:
+        except TraceError as error:
             self._has_failed = True
-            if not cursor.culprit:  # a hook may go again
-                self._traces_left *= self._split_at(cursor.places())
+            is_passing = cursor.culprit or str(error).startswith(DOUBTFUL)  # a hook, or bad input
+            if not (is_passing or self._split_at(cursor.places())):
+                self._give_up(args, kwargs)
         except Unsupported:
             pass
         if trace is None:
             return self(*args, **kwargs)
         if trace.fault or not trace.compiled or trace.compiled.calls_made < FEWEST_REPLAYED:
-            self._drop(trace)
+            self._give_up(args, kwargs, trace)
             return function(*args, **kwargs)
-        with ledger.suspended():  # its blocks are fused, so a failure is no fallback
-            result = self._tracer.check(trace, function, args, kwargs)
-        if trace.fault:
-            self._drop(trace)
-        self._pace = Pace(_SLACK)
-        return result
+        try:
+            with ledger.suspended():  # its blocks are fused, so a failure is no fallback
+                return self._tracer.check(trace, function, args, kwargs)
+        finally:
+            self._pace = Pace(_SLACK)
+            if trace.fault:
+                self._give_up(args, kwargs, trace)
+            elif not trace.is_trusted:  # the call has raised
+                self._tracer.traces = tuple(x for x in self._tracer.traces if x is not trace)
 
     def _split_at(self, places: list[Place]) -> bool:
         """Not inside a loop, whose blocks have their own graphs."""
@@ -166,9 +169,9 @@ class Joint:
             parts.append(Joint(self._group, function, known or [], self._depth + 1))
             return parts[-1]
 
-        if isinstance(wrapped := getattr(function, "__wrapped__", None), types.FunctionType):
-            self._inner = part(wrapped, places[: places.index(own[0])])
-        whose, inner = splitting.whose(function), self._inner
+        wrapped, whose = getattr(function, "__wrapped__", None), splitting.whose(function)
+        is_decorator = isinstance(wrapped, types.FunctionType)
+        inner = part(wrapped, places[: places.index(own[0])]) if is_decorator else None
         made = splitting.split(
             function, own, part, lambda callee: inner if inner and callee is wrapped else callee
         )
@@ -183,7 +186,11 @@ def _is_in_loop(function: Any, place: Place) -> bool:
     return any(each.lineno <= place.line <= (each.end_lineno or 0) for each in loops)
 
 
+def _kind(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return *kwargs, *[x if type(x) is bool else type(x) for x in (*args, *kwargs.values())]
+
+
 def _has_cache(result: Any) -> bool:
     """A call that makes one could be traced, but never replayed."""
-    parts = result.values() if isinstance(result, Mapping) else result
-    return isinstance(result, Mapping | tuple) and any(hasattr(x, "get_seq_length") for x in parts)
+    parts = dict.values(result) if isinstance(result, dict) else result
+    return isinstance(result, dict | tuple) and bool(steps.caches_among(parts))

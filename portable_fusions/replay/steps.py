@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -114,7 +114,7 @@ class Step:
     def _begin(self, call: Call) -> None:
         self.key = tuple([x if type(x) in CONSTANTS else type(x) for x in call.given()])
         self._nones = self._tuples.get(self.key, ())
-        self.cache, *_ = *_caches_in(call.args, call.kwargs), None
+        self.cache, *_ = *caches_among(call.given()), None
         self.is_listening = self.cache is not None and self._nones is None
         self.is_direct = self.is_listening or self.cache is None
 
@@ -146,14 +146,14 @@ class Step:
         return run(self.hidden, self.calls)
 
 
-def _caches_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def caches_among(values: Iterable[Any]) -> list[Any]:
     """Their keyword differs between versions of transformers."""
-    return [each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")]
+    return [each for each in values if hasattr(type(each), "get_seq_length")]
 
 
 def rewinder(args: Any, kwargs: dict[str, Any]) -> Callable[[], None]:
     """For a step that starts over, since a decoder may add to its cache before the first layer."""
-    owns = [getattr(each, "__dict__", {}) for each in _caches_in(args, kwargs)]
+    owns = [getattr(each, "__dict__", {}) for each in caches_among((*args, *kwargs.values()))]
     dicts = [(own, dict(own)) for own in owns]
     lists = [(each, [*each]) for own in owns for each in own.values() if type(each) is list]
 

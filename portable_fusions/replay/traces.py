@@ -112,9 +112,11 @@ class Replayer:
         self._pause = 0  # calls to pass over
         self.note: str | None = None
 
-    def stand_for_blocks(self, inputs: Sequence[Any]) -> bool:
-        """Before its first call, and whether it can. It then raises :class:`Declined` for a call
-        whose capture has failed, and keeps a graph for any gain, since the blocks have guards too.
+    def stand_for_blocks(self, inputs: Sequence[Any]) -> str | None:
+        """Before its first call. Returns why it cannot.
+
+        It then raises :class:`Declined` for a shape that is new or whose capture has failed, and
+        keeps a graph for any gain, since the blocks have guards too.
         """
         self._stands_for_blocks = True
         try:
@@ -122,9 +124,11 @@ class Replayer:
                 with ledger.suspended():
                     purity.require(*self._traced, inputs)
                 self._is_pure = True
-        except Exception as error:
-            self._is_refused, self.note = True, pools.reason_of(error)
-        return not self._is_refused
+        except Unsupported as refusal:
+            return str(refusal)
+        except Exception:  # the inputs are bad, as the blocks will find
+            raise Declined from None
+        return self.note
 
     def _sort(self, inputs: Sequence[Any]) -> Device | None:
         """By how each input reaches a graph. Dynamo passes a float that changes as a tensor."""
@@ -210,11 +214,14 @@ class Replayer:
         alike = [each for each in alike if each.settings[0] is obstacles.era]
         if len(alike) >= _MOST_ALIKE:
             return None
+        is_first = not self._forms
         if len(self._forms) >= _MOST_FORMS:
             self._forms = {k: v for k, v in [*self._forms.items()] if any(x.size for x in v)}
         wanted = _CALLS if any(self._are_weights) else _CALLS_WITHOUT_WEIGHTS
         form = _Form(tensors, where, settings, wanted)
         self._forms[key] = [*alike, form]
+        if self._stands_for_blocks and not is_first:  # it may never come again
+            raise Declined
         return form
 
     def _capture(self, form: _Form, layer: Any, inputs: Any, results: Any, where: Device) -> None:

@@ -20,7 +20,7 @@ TABLE = {"shift": 1.0}
 
 
 class Settings:
-    __slots__ = ("power",)
+    __slots__ = ("flag", "power")
 
     def __init__(self):
         self.power = 2
@@ -56,6 +56,8 @@ class Part(nn.Module):
             x = x * each + self.zero
         for each in self.extras.values():
             x = x + each
+        for owner in self, OPTIONS, self.linear.weight, self.settings:
+            x = x + hasattr(owner, "flag")
         return x**self.settings.power * getattr(self, "absent", 1.0)
 
 
@@ -101,6 +103,11 @@ CHANGES = {
     "a dict's order": lambda part, patch: part.ordered.move_to_end("a"),
     "a new attribute": lambda part, patch: setattr(part, "absent", 5.0),
     "a new buffer": lambda part, patch: part.register_buffer("absent", torch.ones(())),
+    "a new part": lambda part, patch: part.add_module("flag", nn.Identity()),
+    "a global's new attribute": lambda part, patch: patch.setattr(OPTIONS, "flag", 1, False),
+    "a weight's new attribute": lambda part, patch: setattr(part.linear.weight, "flag", 1),
+    "a slot that is filled": lambda part, patch: setattr(part.settings, "flag", 1),
+    "a slot that is emptied": lambda part, patch: delattr(part.settings, "power"),
     "a new class attribute": lambda part, patch: patch.setattr(nn.Module, "absent", 5.0, False),
     "a class attribute": lambda part, patch: patch.setattr(Part, "slope", 5.0),
     "a hidden class attribute": lambda part, patch: setattr(part, "slope", 5.0),
@@ -134,12 +141,12 @@ class Traced:
     def __init__(self, device, monkeypatch):
         self.model, self.x, self.whole = Whole().to(device), torch.ones(4, device=device), 0
 
-        def fits(own, whole, *rest, stock=shortcut.Shortcut.fits):
+        def fits(own, traced, *call, stock=shortcut.Shortcut.fits):
             def counted(*call):
                 self.whole += 1
-                return whole(*call)
+                return traced.fits(*call)
 
-            return stock(own, counted, *rest)
+            return stock(own, types.SimpleNamespace(**vars(traced) | {"fits": counted}), *call)
 
         monkeypatch.setattr(shortcut.Shortcut, "fits", fits)
         cursor = Cursor(lambda module: None, (), condition_of=branches.condition_of)

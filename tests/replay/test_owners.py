@@ -13,6 +13,7 @@ from torch import nn
 
 import portable_fusions as pf
 from benchmarks.zoo import ZOO, Builder
+from portable_fusions import compat
 from portable_fusions.regions import waiting
 from portable_fusions.replay import joints, traces
 from tests.support.checks import assert_identical, counts
@@ -107,6 +108,7 @@ def test_a_new_shape_is_replayed_by_blocks_until_it_too_is_joined(pair):
     assert pair.replays(6, rows=24).keys() == {"Block"}
     pair.replays(8, rows=24)
     assert pair.replays(1, rows=24) == {"Stack": 1}
+    assert pair.replays(1, rows=28) == {}
     pair.replays(3, rows=28)
     assert pair.replays(1, rows=28) == {"Stack": 1}
 
@@ -193,9 +195,12 @@ class Masked(Stack):
 
 
 class Overwriting(Stack):
+    def change(self, mask):
+        mask[:1] = 1
+
     def forward(self, x, mask):
         mask = mask + 0
-        mask[:1] = 1
+        self.change(mask)
         if not mask.bool().all():
             x = x * 3
         for block in self.blocks:
@@ -203,7 +208,12 @@ class Overwriting(Stack):
         return x
 
 
-@pytest.mark.parametrize("kind", [Masked, Overwriting])
+class Dropping(Overwriting):
+    def change(self, mask):
+        F.dropout(mask, training=False)[:1] = 1
+
+
+@pytest.mark.parametrize("kind", [Masked, Overwriting, Dropping])
 def test_a_branch_on_a_mask_is_asked_before_each_replay(kind, randn):
     eager = kind().to(randn(1))
     model, masks = pf.patch(copy.deepcopy(eager), graphs=True), torch.ones_like(randn(3, 20, 1))
@@ -213,6 +223,73 @@ def test_a_branch_on_a_mask_is_asked_before_each_replay(kind, randn):
         assert_identical(model(x, masks[index]), eager(x, masks[index]))
     made = {(name, kernel) for name, kernel, _ in counts(model) - before}
     assert made == {(kind.__name__, "graph_replay")}
+
+
+def test_a_tensor_of_the_models_own_is_told_from_others(randn):
+    class Guided(Stack):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("null", torch.ones(32))
+
+        def forward(self, x, conditions):
+            for condition, _ in conditions:
+                x = x + self.null if condition is self.null else x * condition
+            return super().forward(x + self.null)
+
+    eager, x = Guided().to(randn(1)), randn(20, 32)
+    model = pf.patch(copy.deepcopy(eager), graphs=True)
+    for _ in range(SETTLED):
+        model(x, [(randn(32), 2)])
+    assert any(name == "Guided" for name, _, _ in counts(model))
+    assert_identical(model(x, [(model.null, 2)]), eager(x, [(eager.null, 2)]))
+
+
+class Timed(Stack):
+    def forward(self, x, time):
+        return super().forward(x + time)
+
+
+def test_a_number_that_keeps_changing_leaves_the_blocks_their_graphs(randn):
+    eager, x = Timed().to(randn(1)), randn(20, 32)
+    model = pf.patch(copy.deepcopy(eager), graphs=True)
+    for time in range(30):
+        before = counts(model)
+        assert_identical(model(x, time), eager(x, time))
+    assert [(name, n) for (name, _, _), n in (counts(model) - before).items()] == [("Block", 2)]
+
+
+@pytest.mark.parametrize("when", [8, 9])
+def test_a_bad_request_does_not_end_joining(when, randn, device):
+    class Embedded(Stack):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(8, 32)
+
+        def forward(self, ids):
+            return super().forward(self.table(ids))
+
+    model, ids = pf.patch(Embedded().to(randn(1)), graphs=True), torch.arange(8, device=device)
+    for call in range(25):
+        if call == when:
+            with pytest.raises((IndexError, RuntimeError)):
+                model(ids + 8 if device.type == "cpu" and when == 9 else ids.float())
+        else:
+            before = counts(model)
+            model(ids)
+    assert [name for name, _, _ in counts(model) - before] == ["Embedded"]
+
+
+def test_a_result_is_asked_nothing(randn):
+    class Named(dict):
+        __getattr__ = dict.__getitem__
+
+    class Naming(Stack):
+        def forward(self, x):
+            return super().forward(x), Named()
+
+    model, x = pf.patch(Naming().to(randn(1)), graphs=True), randn(20, 32)
+    results = [model(x)[0] for _ in range(10)]
+    assert_identical(results[-1], results[0])
 
 
 def test_an_inner_owner_waits_for_the_outer_ones_trace(randn):
@@ -243,10 +320,10 @@ def test_a_shape_whose_capture_fails_is_left_to_the_blocks(pair, monkeypatch):
     monkeypatch.setattr(traces.Replayer, "_captured", captured)
     pair.replays(SETTLED + 4, rows=24)
     assert pair.replays(1, rows=24) == {"Block": 2}
-    assert pair.replays(4) == {"Stack": 1}
+    assert pair.replays(5) == {"Stack": 1}
 
 
-@pytest.mark.parametrize("name", ["bert-base", "modernbert-base", "t5-xxl", UNET])
+@pytest.mark.parametrize("name", ["bert-base", "clip-l-text", "t5-xxl", UNET])
 def test_a_library_models_whole_call_is_one_replay(name, device):
     eager, expected = ZOO[name](Builder(str(device), tiny=True))
     model, run = ZOO[name](Builder(str(device), tiny=True, original=eager))
@@ -254,9 +331,9 @@ def test_a_library_models_whole_call_is_one_replay(name, device):
     for _ in range(13):
         before = counts(model)
         assert_identical(run(), expected())
-    assert [(kernel, n) for (_, kernel, _), n in (counts(model) - before).items()] == [
-        ("graph_replay", 1)
-    ]
+    made = [kernel for _, kernel, _ in (counts(model) - before).elements()]
+    most = 1 if compat.RELEASE >= (2, 11) else 2  # an older Dynamo cannot make their output
+    assert made in (["graph_replay"], ["graph_replay"] * most)
 
 
 def test_strict_mode_keeps_to_the_blocks(pair):
@@ -325,6 +402,16 @@ def test_inference_mode_may_come_and_go(pair):
         pair.replays(SETTLED)
         assert pair.replays(1) == {"Stack": 1}
     assert pair.replays(1) == {"Stack": 1}
+
+
+def test_a_replaced_list_goes_although_its_trace_is_not_asked_again(pair, randn):
+    pair.model.tables = [randn(4)]
+    pair.replays(8)
+    pair.replays(SETTLED + 4, rows=24)
+    table = weakref.ref(pair.model.tables[0])
+    pair.model.tables = []
+    assert pair.replays(1, rows=24) == {"Stack": 1}
+    assert table() is None
 
 
 def test_the_weights_go_with_the_model(randn):
