@@ -45,7 +45,7 @@ class Trace:
         self.is_trusted = False
         self.race: Any = None  # its owner's, while that times it
         self.devices: set[device.Device] = set()
-        self._branches: list[Any] = []
+        self.branches: list[Any] = []
         shortcut = Shortcut() if cursor and cursor.condition_of else None
         settler = functools.partial(shortcut.settler, args=call[1]) if shortcut else None
         try:
@@ -58,13 +58,13 @@ class Trace:
         self.fits, self.run, self.is_dead = traced.fits, traced.run, traced.is_dead
         if shortcut:
             guards = functools.partial(shortcut.fits, traced)
-            self.fits = functools.partial(_takes_branches, guards, self._branches)
+            self.fits = functools.partial(_takes_branches, guards, self.branches)
 
     def _backend(
         self, is_modules: bool, module: torch.fx.GraphModule, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
         graph, unwinding = module.graph, trust.secure(module.graph, stock.as_last_seen)
-        self.devices, self._branches = device.of_tensors(inputs), fidelity.findings().branches
+        self.devices, self.branches = device.of_tensors(inputs), fidelity.findings().branches
         self.fault = fidelity.findings().effect or _subclass_in(inputs)
         try:
             if self.fault is None:

@@ -7,6 +7,7 @@ host while the blocks are replayed one by one, and they serve each call that it 
 from __future__ import annotations
 
 import ast
+import contextlib
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -64,12 +65,13 @@ class Joint:
         if self._tracer.traces:
             self._misses += 1
             is_new = self._misses <= _MOST_MISSES or not self._misses % _RARELY
-            is_asked = is_new and not obstacles.present()
-            if trace := is_asked and self._tracer.find(function, args, kwargs):
-                try:
-                    return self._run(trace, args, kwargs)
-                except Declined:
-                    is_new = False
+            try:
+                if is_new and not obstacles.present():
+                    with self._started(args, kwargs):
+                        if trace := self._tracer.find(function, args, kwargs):
+                            return self._run(trace, args, kwargs)
+            except Declined:
+                is_new = False
         if (split := self._split) and splitting.is_made_from(split[1], function):
             return split[0](*args, **kwargs)
         if not self._traces_left or (self._hopeless and _kind(args, kwargs) in self._hopeless):
@@ -85,6 +87,14 @@ class Joint:
             return self._timed(args, kwargs) if is_timed else function(*args, **kwargs)
         finally:
             _is_awaited.reset(token)
+
+    def _started(self, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[Any]:
+        """Around the guards. A branch would have to wait for the graph that has started."""
+        for latest in self._tracer.traces[:1]:
+            is_ours = latest.compiled and latest.compiled.replays is self._group.replays
+            if is_ours and not latest.branches and (ahead := latest.compiled.replayer.lookahead):  # type: ignore[union-attr]
+                return ahead.start(given_to(args, kwargs))  # type: ignore[no-any-return]
+        return contextlib.nullcontext()
 
     def _run(self, trace: Any, args: Any, kwargs: Any) -> Any:
         """Raises :class:`Declined` if the blocks are to take this call."""

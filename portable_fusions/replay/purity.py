@@ -9,11 +9,17 @@ import torch
 
 from portable_fusions.capture import calls
 from portable_fusions.compat import aten
+from portable_fusions.compiler.primitives import INTEGERS
 from portable_fusions.spec import Unsupported
 
+_COPIES = "_to_copy", "cat", "stack", "repeat"
 
-def require(module: torch.fx.GraphModule, graph: torch.fx.Graph, inputs: Sequence[Any]) -> None:
-    """Raises :class:`Unsupported`. The graph is run, and stopped before any effect."""
+
+def require(module: torch.fx.GraphModule, graph: torch.fx.Graph, inputs: Sequence[Any]) -> bool:
+    """Raises :class:`Unsupported`. The graph is run, and stopped before any effect.
+
+    Returns whether it takes any values: no index can be out of range, and nothing is asserted.
+    """
     from portable_fusions.compat.fidelity import SWITCHES
 
     for node in graph.nodes:
@@ -23,14 +29,16 @@ def require(module: torch.fx.GraphModule, graph: torch.fx.Graph, inputs: Sequenc
             raise Unsupported(f"it calls {calls.name_of(node)}, which may have an effect")
     interpreter = torch.fx.Interpreter(module, graph=graph)
     interpreter.extra_traceback = False
-    with _Audit():
+    with (audit := _Audit()):
         interpreter.run(*inputs)
+    return audit.takes_any_values
 
 
 class _Audit(aten.Listener):
     def __init__(self) -> None:
         super().__init__()
         self._made: set[Any] = set()
+        self.takes_any_values = True
 
     def hear(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = aten.schema_of(op)
@@ -50,6 +58,10 @@ class _Audit(aten.Listener):
         is_moved = len({each.device for each in (*operands, *_tensors(result)) if each.ndim}) > 1
         if is_moved or (schema.name == "lift_fresh" and result.device.type != "cpu"):
             raise Unsupported("it copies between the host and the device")
+        is_data = torch.Tag.pointwise in op.tags or op.is_view or schema.name in _COPIES
+        may_index = not is_data and any(each.dtype in INTEGERS for each in operands)
+        if may_index or "assert" in schema.name or "cross_entropy" in schema.name:
+            self.takes_any_values = False
         self._made |= {*map(aten.storage_of, _tensors(result))} - {*map(aten.storage_of, operands)}
         return result
 

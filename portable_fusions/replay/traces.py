@@ -6,6 +6,7 @@ is found by the addresses of the weights that it reads, and so is never stale.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -16,7 +17,7 @@ import torch
 from portable_fusions import compat, costs, device
 from portable_fusions.compat import aten
 from portable_fusions.device import Device
-from portable_fusions.replay import pools, purity
+from portable_fusions.replay import ahead, pools, purity
 from portable_fusions.replay.budget import GRAPH_BYTES, Budget, Held, tick
 from portable_fusions.replay.buffers import Buffers
 from portable_fusions.runtime import ledger, modes, obstacles
@@ -74,14 +75,14 @@ class _Form(Held):
         self.calls, self.graphs, self.buffers = {}, {}, None
         self.wanted *= 4
 
-    def replay(self, layer: tuple[int, ...], inputs: Any) -> list[Any] | None:
-        """The results of that layer's graph, if it has one that may run now."""
+    def replay(self, layer: tuple[int, ...], inputs: Any) -> tuple[Any, Any] | None:
+        """That layer's graph and its results, if it has one that may run now."""
         pool = pools.pool_of(self.where)
         if pool.is_in_turn() or self.where.is_capturing():
             return None
         with pool.turn():
             graph, buffers = self.graphs.get(layer), self.buffers
-            return buffers.around(graph.replay, inputs) if buffers and graph else None
+            return (graph, buffers.around(graph.replay, inputs)) if buffers and graph else None
 
 
 class Declined(Exception):
@@ -110,6 +111,7 @@ class Replayer:
         self._stands_for_blocks = False
         self._in_vain = 0  # calls in a row with no graph to hope for
         self._pause = 0  # calls to pass over
+        self.lookahead: ahead.Lookahead | None = None  # if a stale graph could not fail
         self.note: str | None = None
 
     def stand_for_blocks(self, inputs: Sequence[Any]) -> str | None:
@@ -122,8 +124,9 @@ class Replayer:
         try:
             if self._sort(inputs):
                 with ledger.suspended():
-                    purity.require(*self._traced, inputs)
+                    takes_any_values = purity.require(*self._traced, inputs)
                 self._is_pure = True
+                self.lookahead = ahead.Lookahead() if takes_any_values else None
         except Unsupported as refusal:
             return str(refusal)
         except Exception:  # the inputs are bad, as the blocks will find
@@ -177,13 +180,27 @@ class Replayer:
         self._in_vain = 0
         layer = tuple(map(_address, itertools.compress(inputs, self._are_weights)))
         form.used = tick()
-        if layer not in form.graphs:
+        if (graph := form.graphs.get(layer)) is None:
             return self._run_uncaptured(form, layer, inputs)
-        if (results := form.replay(layer, inputs)) is None:
+        call = ahead.current.get() if self.lookahead else None
+        call = call if call and call.lookahead is self.lookahead else None
+        if call and call.has_run(graph, inputs):
+            results = call.results
+        elif replayed := form.replay(layer, inputs):
+            results = replayed[1]
+        else:
             return self._run(*inputs)
+        if call:
+            guess = functools.partial(self._guess, form, layer, call.given, inputs)
+            call.lookahead.note(call, (form, layer), guess)
         self._replays.count += 1
         ledger.count(self._entry)
         return results
+
+    def _guess(self, form: _Form, layer: Any, given: list[Any], inputs: Any) -> ahead.Guess:
+        copied = {i: inputs[i] for i in self._copied}
+        weights = [*itertools.compress(inputs, self._are_weights)]
+        return ahead.Guess(functools.partial(form.replay, layer), given, copied, weights)
 
     def _run_uncaptured(self, form: _Form, layer: Any, inputs: Any) -> Any:
         where, pool = form.where, pools.pool_of(form.where)

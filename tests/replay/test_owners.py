@@ -1,4 +1,4 @@
-"""``graphs=True`` joins an owner's blocks into one graph."""
+"""``graphs=True`` joins an owner's blocks into one graph, which may start before its guards."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ import portable_fusions as pf
 from benchmarks.zoo import ZOO, Builder
 from portable_fusions import compat
 from portable_fusions.regions import waiting
-from portable_fusions.replay import joints, traces
+from portable_fusions.replay import buffers, joints, traces
 from tests.support.checks import assert_identical, counts
 
 SETTLED = 15  # calls
@@ -73,8 +73,18 @@ def pair(randn):
     return Pair(Stack, randn)
 
 
-def test_one_replay_serves_a_call(pair):
+@pytest.fixture
+def events(monkeypatch):
+    """Lists each replay and each run of guards, from when it is first asked for."""
+    made, around, find = [], buffers.Buffers.around, joints.Tracer.find
+    monkeypatch.setattr(buffers.Buffers, "around", lambda *a: made.append("replay") or around(*a))
+    monkeypatch.setattr(joints.Tracer, "find", lambda *a: made.append("guards") or find(*a))
+    return made
+
+
+def test_one_replay_serves_a_call_and_starts_before_its_guards(pair, events):
     assert pair.replays(2) == {"Stack": 2}
+    assert events == ["replay", "guards"] * 2
 
 
 def replace_weight(model):
@@ -102,6 +112,47 @@ def test_a_change_is_followed(change, pair):
 def test_a_global_of_the_loop_is_followed(pair, monkeypatch):
     monkeypatch.setitem(globals(), "SHIFT", 2.0)
     assert pair.replays(2) == {"Block": 4}
+
+
+@pytest.mark.parametrize("how", [pytest.param("replaced", marks=pytest.mark.gpu), "resized"])
+def test_no_replay_starts_on_memory_that_was_freed(how, pair, events):
+    """A simulated graph keeps its weights alive."""
+    weight = pair.model.blocks[1].up.weight
+    values, storage = weight.clone(), weakref.ref(weight.untyped_storage())
+    if how == "replaced":
+        weight.data = values
+        gc.collect()
+        assert storage() is None
+    else:
+        storage().resize_(2 * storage().nbytes())
+    pair.replays(1)
+    assert events[0] == "guards"
+
+
+def test_no_replay_starts_where_a_stale_graph_could_fail(randn, device):
+    class Embedded(Stack):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(8, 32)
+
+        def forward(self, times, scale):
+            return super().forward(self.table((times * scale).long()))
+
+    eager, times = Embedded().to(randn(1)), torch.linspace(0, 1, 20, device=device)
+    model = pf.patch(copy.deepcopy(eager), graphs=True)
+    for _ in range(SETTLED):
+        assert_identical(model(times, 7), eager(times, 7))
+    assert any(name == "Embedded" for name, _, _ in counts(model))
+    assert_identical(model(times * 7, 1), eager(times * 7, 1))
+
+
+def test_a_replay_starts_on_integers_that_are_no_indices(randn, device, events):
+    eager, x, time = Timed().to(randn(1)), randn(20, 32), torch.tensor(5, device=device)
+    model = pf.patch(copy.deepcopy(eager), graphs=True)
+    for step in range(SETTLED):
+        events.clear()
+        assert_identical(model(x, time + step), eager(x, time + step))
+    assert events == ["replay", "guards"]
 
 
 def test_a_new_shape_is_replayed_by_blocks_until_it_too_is_joined(pair):
