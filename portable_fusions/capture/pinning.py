@@ -92,11 +92,8 @@ class Pins(Watch):
         self._kept: list[Any] = []  # so that no other object gets their addresses
         self._contents: dict[int, list[int]] = {}  # the addresses of what each container holds
         self._roots: dict[int, weakref.ref[Any]] = {}
-        self._modules, self._their_classes, self._their_dicts = (
-            list[Any](),
-            list[type](),
-            list[Any](),
-        )
+        self._modules: list[weakref.ref[Any]] = []
+        self._their_classes, self._their_dicts = list[type](), list[Any]()
         self._bare, self._bare_classes = list[Any](), list[type]()  # objects with no __dict__
         self._ordered, self._lengths, self._members = list[Any](), list[int](), list[int]()
         self._tensors: dict[int, tuple[Any, Any]] = {}  # where each is kept
@@ -112,13 +109,12 @@ class Pins(Watch):
         elif question is Question.LAYOUT:
             _require(id(value) in self._tensors)
 
-    def close(self) -> Pins:
+    def close(self) -> None:
         """Nothing more is pinned."""
         self._holders = [holder for holder, _ in self._tensors.values()]
         self._keys = [key for _, key in self._tensors.values()]
         self._are_alike = compat.likeness(*[holder[key] for holder, key in self._tensors.values()])
         self._given, self._found = (), {}
-        return self
 
     def holds_for(self, args: Sequence[Any]) -> bool:
         modules = [*map(_dereference, self._modules)]

@@ -61,29 +61,29 @@ class Joint:
         yield from own or (each for part in self._parts for each in part.compiled())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, is_new = self.function, True
+        function, is_heeded = self.function, True  # whether this call may use or prompt a trace
         if self._tracer.traces:
             self._misses += 1
-            is_new = self._misses <= _MOST_MISSES or not self._misses % _RARELY
+            is_heeded = self._misses <= _MOST_MISSES or not self._misses % _RARELY
             try:
-                if is_new and not obstacles.present():
+                if is_heeded and not obstacles.present():
                     with self._started(args, kwargs):
                         if trace := self._tracer.find(function, args, kwargs):
                             return self._run(trace, args, kwargs)
             except Declined:
-                is_new = False
+                is_heeded = False
         if (split := self._split) and splitting.is_made_from(split[1], function):
             return split[0](*args, **kwargs)
         if not self._traces_left or (self._hopeless and _kind(args, kwargs) in self._hopeless):
             return function(*args, **kwargs)
-        if is_new:
+        if is_heeded:
             is_due = self._is_urgent or (self._is_due and self._pace.waits_for_host())
             self._is_urgent = self._is_due = False
             if is_due and not _is_awaited.get() and not obstacles.present():
                 return self._join(args, kwargs)
         token = _is_awaited.set(_is_awaited.get() or not self._has_failed)
         try:
-            is_timed = is_new and self._pace.is_due()
+            is_timed = is_heeded and self._pace.is_due()
             return self._timed(args, kwargs) if is_timed else function(*args, **kwargs)
         finally:
             _is_awaited.reset(token)
@@ -103,7 +103,8 @@ class Joint:
         compiled, replays, name = trace.compiled, self._group.replays, self._group.name
         if compiled.replays is not replays:
             replayer = replays(compiled, name)
-            if reason := replayer.stand_for_blocks(trace.inputs(self.function, args, kwargs)):
+            inputs = trace.inputs(self.function, args, kwargs)
+            if reason := replayer.stand_for_blocks(inputs, compiled.calls_made):
                 costs.log.info("%s is not joined: %s", name, reason)
                 self._give_up(args, kwargs, trace)
                 raise Declined

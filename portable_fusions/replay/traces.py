@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from portable_fusions.verify import bits, stock
 
 _CALLS = 3  # of one layer before a capture. Its plans have settled by then
 _CALLS_WITHOUT_WEIGHTS = 256  # which is more than a model has layers
+_CALLS_OF_A_BLOCK = 32  # for which the driver holds GRAPH_BYTES
 _MOST_FORMS, _MOST_ALIKE, _MOST_LAYERS = 128, 8, 1024
 _LEAST_GAIN, _LONGEST_PAUSE = 1.05, 31
 _IN_A_ROW = 4  # calls that are timed, as a model makes those of its blocks
@@ -108,19 +110,20 @@ class Replayer:
         self._forms: dict[Hashable, list[_Form]] = {}
         self._where: Device | None = None
         self._is_pure = self._is_refused = False
-        self._stands_for_blocks = False
+        self._stands_for_blocks, self._graph_bytes = False, GRAPH_BYTES
         self._in_vain = 0  # calls in a row with no graph to hope for
         self._pause = 0  # calls to pass over
         self.lookahead: ahead.Lookahead | None = None  # if a stale graph could not fail
         self.note: str | None = None
 
-    def stand_for_blocks(self, inputs: Sequence[Any]) -> str | None:
-        """Before its first call. Returns why it cannot.
+    def stand_for_blocks(self, inputs: Sequence[Any], calls: int) -> str | None:
+        """Before the first run of its graph, which makes that many calls. Returns why it cannot.
 
         It then raises :class:`Declined` for a shape that is new or whose capture has failed, and
         keeps a graph for any gain, since the blocks have guards too.
         """
         self._stands_for_blocks = True
+        self._graph_bytes = GRAPH_BYTES * math.ceil(calls / _CALLS_OF_A_BLOCK)
         try:
             if self._sort(inputs):
                 with ledger.suspended():
@@ -245,7 +248,9 @@ class Replayer:
         if reason := pools.obstacle(where) or stock.eager().foreign_override():
             form.calls[layer], self.note = 0, reason
             return
-        is_full = form.size + GRAPH_BYTES > self._replays.most or len(form.graphs) >= _MOST_LAYERS
+        is_full = (
+            form.size + self._graph_bytes > self._replays.most or len(form.graphs) >= _MOST_LAYERS
+        )
         if form.graphs and is_full:  # its weights may have been replaced
             form.drop()
             self.note = self._replays.refusal
@@ -266,7 +271,7 @@ class Replayer:
 
     def _captured(self, form: _Form, inputs: Any, results: Any, where: Device) -> Any:
         buffers = form.buffers or Buffers(inputs, self._copied, results, where.handle)
-        self._replays.grant(form, GRAPH_BYTES + buffers.size * (not form.buffers))
+        self._replays.grant(form, self._graph_bytes + buffers.size * (not form.buffers))
         pool = pools.pool_of(where)
         [graph] = pools.twice(where, pool.capture, lambda cut: buffers.work(self._run, inputs))
         for ours, its in zip(buffers.around(graph.replay, inputs), results, strict=True):
