@@ -5,6 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 
+def _is_data(key: Any) -> bool:
+    """Dynamo cannot hash some other constants again, such as functions."""
+    variable = key.vt.realize()
+    is_plain = type(variable).__name__ in ("ConstantVariable", "TupleVariable")
+    return is_plain and variable.is_python_constant()
+
+
 class NewSets:
     """Those of one trace. ``members`` has the constants that each has held."""
 
@@ -18,7 +25,7 @@ class NewSets:
             return False
         keys = [*variable.items]
         known = self._ordered.get(id(variable), (None, []))[1]
-        if [*map(id, keys)] != [*map(id, known)] and all(x.vt.is_python_constant() for x in keys):
+        if [*map(id, keys)] != [*map(id, known)] and all(map(_is_data, keys)):
             by_value = {each.vt.as_python_constant(): each for each in keys}
             members = set(iter(by_value))
             for key in [by_value[each] for each in members]:
