@@ -132,17 +132,34 @@ def pipeline_table() -> str:
 
 
 def replay_table() -> str:
-    """The models that gain at least a fifth from graphs."""
-    models = {name: x for each in census().values() for name, x in each.items()}
+    """The models that gain at least a fifth from graphs, or lose a twentieth."""
+    times = {
+        name: (each["patched"]["wall_ms"], each["graphs"]["wall_ms"])
+        for name, each in record("replay")["models"].items()
+    }
+    gains = {name: patched / graphs for name, (patched, graphs) in times.items()}
+    rows = [
+        [f"`{name}`", beside_eager(*times[name])]
+        for name in sorted(gains, key=lambda name: -gains[name])
+        if not 0.95 < gains[name] < 1.2
+    ]
+    return table(["Model", "Patched / with graphs, ms"], rows)
+
+
+def overhead_table() -> str:
+    labels = "graphs", "reduce-overhead"
     rows = [
         [
             f"`{name}`",
-            *(f"{gain(each, x, 'wall_ms'):.2f}" for x in ("patched", "graphs", "inductor")),
+            f"{each['eager']['wall_ms']:.1f}",
+            *(f"{each[x]['wall_ms']:.2f} ({gain(each, x, 'wall_ms'):.2f})" for x in labels),
+            " / ".join(f"{each[x]['kernel_ms']:.2f}" for x in labels),
+            " / ".join(f"{each[x]['differing_share']:.0%}" for x in labels),
         ]
-        for name, each in models.items()
-        if each["patched"]["wall_ms"] > 1.2 * each["graphs"]["wall_ms"]
+        for name, each in record("graphs")["models"].items()
     ]
-    return table(["Model", "Patched", "With graphs", "Inductor"], rows)
+    headers = ["Model", "Eager, ms", "With graphs, ms", "`reduce-overhead`, ms"]
+    return table([*headers, "Their kernel time, ms", "Outputs that differ"], rows)
 
 
 def first_calls_table() -> str:
@@ -291,8 +308,9 @@ def scaling_table() -> str:
 
 def with_tables(page: str) -> str:
     models = (summary_table, census_table, pipeline_table, klein_table, foreign_table)
-    models += (replay_table, first_calls_table, language_table, graphs_table, decoding_table)
-    for make in (*models, linear_table, ops_table, memory_table, scaling_table):
+    models += (first_calls_table, language_table)
+    graphs = (replay_table, overhead_table, graphs_table, decoding_table)
+    for make in (*models, *graphs, linear_table, ops_table, memory_table, scaling_table):
         name = make.__name__.removesuffix("_table")
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{make()}\n", page)
     return page

@@ -1,6 +1,5 @@
 #!/bin/sh
-# Measures all that the tables of docs/performance.md show, and graphs beside reduce-overhead, into
-# a folder of JSON records.
+# Measures all that the tables of docs/performance.md show, into a folder of JSON records.
 # Run it from the repository's root. With less memory than an H200 has, lower each --at-once.
 set -eu
 records=${1:-$(dirname "$0")/records}
@@ -18,10 +17,11 @@ census() {
     python -m benchmarks.census "$records/$name.json" --commit "$(git rev-parse --short HEAD)" "$@"
 }
 
-census census --at-once 16 --contenders patched inductor graphs
+census census --at-once 16 --contenders patched inductor
+census replay --at-once 16 --contenders patched graphs
 census graphs --limit 600 --contenders graphs reduce-overhead \
     --models sd15-unet sdxl-unet t5-xxl clip-l-text bert-sentence flux2-klein-4b-512
-census decoding --contenders graphs --models qwen3-30b-a3b-decoding gpt-oss-20b-decoding \
+census decoding --at-once 3 --contenders graphs --models qwen3-30b-a3b-decoding gpt-oss-20b-decoding \
     qwen3-vl-8b-decoding qwen3.5-9b-decoding whisper-large-v3-decoding whisper-large-v3-turbo-decoding
 python -m benchmarks.first_calls "$records/first-calls.json" --at-once 3
 record flux2-klein-4b-512 compare flux2-klein-4b --inductor --profile --size 512 --rounds 8
