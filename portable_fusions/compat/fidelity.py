@@ -17,7 +17,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
-from torch._dynamo import exc, output_graph, side_effects, source, symbolic_convert, utils
+from torch._dynamo import codegen, exc, output_graph, side_effects, source, symbolic_convert, utils
 from torch._dynamo.variables import (
     base,
     builder,
@@ -33,10 +33,9 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables import torch as torch_variables
 
-from portable_fusions.compat import aten, following, traced_value
+from portable_fusions.compat import aten, following, sets, traced_value
 from portable_fusions.compat.frames import Cursor
 from portable_fusions.compat.namespaces import TENSOR_FACTS, home_of, module_of
-from portable_fusions.compat.sets import NewSets
 
 Backend = TypeVar("Backend", bound=Callable[..., Any])
 
@@ -56,6 +55,8 @@ _OVERRIDE_TESTS = (
 )
 _SKIPS_DEFAULTS = "skip_guards_on_constant_func_defaults"
 _NUMPY = "it computes with NumPy"
+_SET_ORDER = "it depends on the order of a set that it has made"
+_INLINED = functions.BaseUserFunctionVariable, nn_module.UnspecializedNNModuleVariable
 _FAKE_ERRORS = exc.TorchRuntimeError, exc.ObservedException  # the second from torch 2.14
 _EXISTING = base.ValueMutationExisting, base.AttributeMutationExisting
 SWITCHES = (  # the calls that those contexts leave in a graph
@@ -90,7 +91,7 @@ class Findings:
     contexts: set[str] = dataclasses.field(default_factory=set)
     tests: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
     branches: list[tuple[Callable[[Any], bool], bool]] = dataclasses.field(default_factory=list)
-    new_sets: NewSets = dataclasses.field(default_factory=NewSets)
+    new_sets: sets.NewSets = dataclasses.field(default_factory=sets.NewSets)
     effect: str | None = None
     refusal: Refusal | None = None
     raised: list[Exception] = dataclasses.field(default_factory=list)  # by the traced code
@@ -182,8 +183,10 @@ def _step(stock: Any, frame: Any) -> Any:
     found = findings()
     if found.cursor and not found.refusal and (reason := found.cursor.refusal(frame)):
         raise Refusal(reason)
-    if frame.stack and found.new_sets.order(frame.stack[-1]) and found.on_break:
-        _refuse_loop(frame)
+    step = frame.instructions[frame.instruction_pointer or 0]
+    if read := sets.read_by_step(step, frame.stack):
+        frame.current_instruction = step
+        _put_in_order(read)
     if found.cursor and found.cursor.condition_of:
         following.prepare(frame, found.cursor.condition_of, found.branches)
     goes_on = found.refusal or stock(frame)
@@ -194,11 +197,24 @@ def _step(stock: Any, frame: Any) -> Any:
     return goes_on
 
 
-def _refuse_loop(frame: Any) -> None:
-    """Over a new set. Only a check could show that its order is eager's, if its members collide."""
-    if (step := frame.instructions[frame.instruction_pointer or 0]).opname == "GET_ITER":
-        frame.current_instruction = step
-        raise Refusal("it loops over a set that it has made")
+def _put_in_order(read: list[Any]) -> None:
+    """Only a check can show that the order is eager's, and the compile backend makes none."""
+    if read and (findings().on_break or not all(map(findings().new_sets.order, read))):
+        raise Refusal(_SET_ORDER)
+
+
+@_in_our_traces(symbolic_convert.InstructionTranslatorBase, "call_function")
+def _call(stock: Any, frame: Any, callee: Any, args: Any, kwargs: Any) -> Any:
+    if (read := sets.read_by_call(callee, args, kwargs)) and not isinstance(callee, _INLINED):
+        _put_in_order(read)
+    return stock(frame, callee, args, kwargs)
+
+
+@_in_our_traces(codegen.PyCodegen, "__call__")
+def _hand_on(stock: Any, generator: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    if sets.is_new(value):  # it would be filled anew, for code that no check sees
+        raise Refusal(_SET_ORDER)
+    return stock(generator, value, *args, **kwargs)
 
 
 @_in_our_traces(nn_module.UnspecializedNNModuleVariable, "call_function")

@@ -12,7 +12,7 @@ _KINDS = (
     ("approximate", "^approximate:", ""),
     ("verified", "^verified |^identical to|replay gave the same|: using ", ""),
     ("python_step", "^it has tensor ops inside", "put the `try` around the model's call"),
-    ("python_step", "^it has a loop |^it loops over", ""),
+    ("python_step", "^it has a loop |^it depends on the order", ""),
     ("gradients", "gradients are needed", ""),
     ("mode_off", "mode is off|is switched off", "switch it on"),
     ("no_gpu", "no kernels for", "move the model to a GPU"),

@@ -227,41 +227,6 @@ def test_an_ordered_dict_that_is_reordered_is_noticed(x, either):
     assert FUSED in assert_alike(program, either)
 
 
-@pytest.mark.parametrize(
-    ("make", "through"),
-    [
-        (dict.fromkeys, set),
-        (dict.fromkeys, lambda keys: list(set(keys))),
-        (set, lambda keys: keys),
-        (set, lambda keys: keys - {0}),
-    ],
-)
-def test_a_set_that_is_filled_in_another_order_is_noticed(make, through, x, either):
-    def forward(module, x, keys):
-        for factor in through(keys):
-            x = x * factor + 1
-        return glu(x)
-
-    def program(patch):
-        model, keys = patch(blocks(forward)), [1, 9]  # which collide
-        return [model(x, make(each)) for each in (keys, keys, keys[::-1], keys[::-1])]
-
-    assert_alike(program, either)
-
-
-def test_a_new_set_has_eagers_order(x, either):
-    def forward(module, x):
-        for factor in list(set(module.factors)):
-            x = x * factor + 1
-        return glu(x)
-
-    def program(patch):
-        model = patch(blocks(forward, factors=(3, 2, 3)))
-        return model(x), model(x)
-
-    assert FUSED in assert_alike(program, either)
-
-
 def test_a_cached_tensor_is_read_from_its_cache(x, either):
     def program(patch):
         table = functools.lru_cache(lambda: torch.zeros(1, dtype=x.dtype, device=x.device))

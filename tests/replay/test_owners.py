@@ -341,6 +341,7 @@ def test_a_result_is_asked_nothing(randn):
     model, x = pf.patch(Naming().to(randn(1)), graphs=True), randn(20, 32)
     results = [model(x)[0] for _ in range(10)]
     assert_identical(results[-1], results[0])
+    assert any(kernel == "graph_replay" for _, kernel, _ in counts(model))
 
 
 def test_an_inner_owner_waits_for_the_outer_ones_trace(randn):
