@@ -89,13 +89,8 @@ class Watch:
                 and all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
                 and (not (self._objects or self._empty) or self._objects_hold())
             )
-        except (
-            AttributeError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ):  # as for an empty cell or slot
-            return False
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            return False  # tensors were compared, or a cell or a slot is empty
 
     def _dicts_hold(self, writes: object) -> bool:
         """Only those that were written to are compared: a write may have changed nothing."""
@@ -164,11 +159,11 @@ class Watch:
 
     def _remember(self, container: Any) -> None:
         is_dict = isinstance(container, dict)
-        if not container and not is_versioned(container):
-            self._empty.append(container)
-        elif is_versioned(container):
+        if is_versioned(container):
             self._entries_of(container)
             self._wholes[id(container)] = dict(container)
+        elif not container:
+            self._empty.append(container)
         else:
             self._containers.append(container)
             self._copies.append(copy.copy(container))

@@ -12,7 +12,7 @@ from portable_fusions import backends, compat, device
 from portable_fusions.capture.tracing import given_to
 from portable_fusions.regions.forwards import Group, groups_in
 from portable_fusions.regions.pieces import RegionForward, Regions
-from portable_fusions.regions.waiting import Pace
+from portable_fusions.regions.waiting import Pace, replaying_device
 from portable_fusions.runtime import ledger, modes
 from portable_fusions.spec import FallbackError
 
@@ -64,8 +64,7 @@ class RootForward(RegionForward):
 
 def _replaying_device(group: Root, given: list[Any]) -> device.Device | None:
     """The device on which graphs could be replayed, if none are yet."""
-    found = () if group.replays or compat.interception() else device.of_tensors(given)
-    return next((each for each in found if each.has_graphs and not each.is_capturing()), None)
+    return None if group.replays or compat.interception() else replaying_device(given)
 
 
 def has_fused(group: Group) -> bool:

@@ -6,9 +6,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from portable_fusions import device
 from portable_fusions.device import Device
 
 _FIRST = 4  # call that is timed. Each later one is at the next power of two
+
+
+def replaying_device(given: list[Any]) -> Device | None:
+    """That of one of these tensors, if graphs could be replayed on it now."""
+    found = device.of_tensors(given)
+    return next((each for each in found if each.has_graphs and not each.is_capturing()), None)
 
 
 class Pace:

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from portable_fusions import costs, device
+from portable_fusions import costs
 from portable_fusions.capture import sources, splitting
 from portable_fusions.capture.tracing import TraceError, Tracer, given_to
 from portable_fusions.compat.frames import Cursor, Place
 from portable_fusions.regions.paying import FEWEST_REPLAYED
 from portable_fusions.regions.pieces import DOUBTFUL, Regions, objection
-from portable_fusions.regions.waiting import Pace
+from portable_fusions.regions.waiting import Pace, replaying_device
 from portable_fusions.replay import pools, steps
 from portable_fusions.replay.traces import Declined
 from portable_fusions.runtime import ledger, obstacles
@@ -122,8 +122,7 @@ class Joint:
         self._has_failed = True
 
     def _timed(self, args: Any, kwargs: Any) -> Any:
-        places = device.of_tensors(given_to(args, kwargs))
-        where = next((each for each in places if each.has_graphs and not each.is_capturing()), None)
+        where = replaying_device(given_to(args, kwargs))
         if where is None or pools.unsteady(where):
             return self.function(*args, **kwargs)
         replays = self._group.replays
